@@ -1,0 +1,64 @@
+"""TF-Slim's image classifiers in PyTorch.
+
+The names below are imported on first use, so `import torchslim` does not import torch.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from torchslim.errors import CheckpointError, DataError, TorchslimError, TrainingError, UsageError
+
+if TYPE_CHECKING:
+    from torchslim import data, io, nets, train
+    from torchslim.nets.registry import list_models
+    from torchslim.train.evaluation import evaluate
+    from torchslim.train.launch import fit
+    from torchslim.weights.converting import convert
+    from torchslim.weights.loading import create_model, load
+    from torchslim.weights.restoring import restore
+    from torchslim.weights.saving import save
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "CheckpointError",
+    "DataError",
+    "TorchslimError",
+    "TrainingError",
+    "UsageError",
+    "convert",
+    "create_model",
+    "data",
+    "evaluate",
+    "fit",
+    "io",
+    "list_models",
+    "load",
+    "nets",
+    "restore",
+    "save",
+    "train",
+]
+
+_HOMES = {
+    "convert": "weights.converting",
+    "create_model": "weights.loading",
+    "evaluate": "train.evaluation",
+    "fit": "train.launch",
+    "list_models": "nets.registry",
+    "load": "weights.loading",
+    "restore": "weights.restoring",
+    "save": "weights.saving",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name in _HOMES:
+        return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+    if name in __all__:
+        return importlib.import_module(f"{__name__}.{name}")
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,56 @@
+"""Unpacks tar archives into the cache."""
+
+import logging
+import shutil
+import tarfile
+import zlib
+from gzip import BadGzipFile
+from pathlib import Path, PureWindowsPath
+
+from torchslim.errors import TorchslimError
+from torchslim.io.cache import cache_path, require_space, stamp
+from torchslim.io.files import not_a, opened, staged
+
+log = logging.getLogger(__name__)
+
+SUFFIXES = (".tar.gz", ".tgz", ".tar")
+
+
+def unpacked(archive: Path, failure: type[TorchslimError]) -> Path:
+    """The folder that holds the archive's regular files. Links and devices are left out."""
+    with opened(archive, failure) as file:
+        folder = cache_path("archives", archive.resolve(), stamp(archive))
+        if folder.is_dir():
+            return folder
+        log.info("Unpacking %s into %s", archive, folder)
+        try:
+            with staged(folder) as partial:
+                partial.mkdir()
+                try:
+                    with tarfile.open(fileobj=file) as tar:
+                        _extract(tar, partial, archive, failure)
+                except (tarfile.TarError, EOFError, zlib.error, BadGzipFile) as error:
+                    raise failure(not_a("a tar archive", archive)) from error
+        except TorchslimError:
+            if not folder.is_dir():  # Else another process has just unpacked it.
+                raise
+    return folder
+
+
+def _extract(
+    tar: tarfile.TarFile, folder: Path, archive: Path, failure: type[TorchslimError]
+) -> None:
+    for member in tar:
+        source = tar.extractfile(member) if member.isfile() else None
+        if source is None:
+            continue
+        name = PureWindowsPath(member.name)  # Splits on both separators and knows drives.
+        if name.anchor or ".." in name.parts:
+            raise failure(f"{archive} is refused: {member.name!r} points outside its folder.")
+        require_space(folder, member.size, archive)
+        target = folder.joinpath(*name.parts)
+        target.parent.mkdir(parents=True, exist_ok=True)
+        with target.open("wb") as file:
+            shutil.copyfileobj(source, file, 1 << 20)
+    while tar.fileobj.read(1 << 20):  # gzip checks its CRC only at the very end.
+        pass

@@ -1,0 +1,35 @@
+"""Where derived files live: record indexes, unpacked archives and downloads."""
+
+import hashlib
+import os
+import shutil
+from pathlib import Path
+
+import platformdirs
+
+from torchslim.errors import TorchslimError
+
+
+def cache_path(kind: str, *identity: object) -> Path:
+    """The cache's place for the thing that `identity` describes. It may not exist yet."""
+    root = os.environ.get("TORCHSLIM_CACHE") or platformdirs.user_cache_dir("torchslim")
+    return Path(root).expanduser() / kind / digest(*identity)
+
+
+def digest(*identity: object) -> str:
+    return hashlib.sha256(ascii(identity).encode()).hexdigest()[:24]
+
+
+def stamp(path: Path) -> tuple[int, int, int]:
+    """Changes whenever the file does, even if a copy kept its size and modification time."""
+    status = path.stat()
+    return status.st_size, status.st_mtime_ns, status.st_ctime_ns
+
+
+def require_space(folder: Path, size: int, source: Path) -> None:
+    free = shutil.disk_usage(folder).free
+    if size > free:
+        raise TorchslimError(
+            f"Unpacking {source} needs {size / 1e6:,.0f} MB or more, and {folder} has "
+            f"{free / 1e6:,.0f} MB free. Make room, or set TORCHSLIM_CACHE to a larger disk."
+        )

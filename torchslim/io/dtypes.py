@@ -1,0 +1,43 @@
+"""TensorFlow's DataType numbers as NumPy dtypes. Strings are arrays of `bytes` objects."""
+
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+STRING = np.dtype(object)
+
+_PLAIN: dict[int, Any] = {
+    1: np.float32,
+    2: np.float64,
+    3: np.int32,
+    4: np.uint8,
+    5: np.int16,
+    6: np.int8,
+    7: STRING,
+    8: np.complex64,
+    9: np.int64,
+    10: np.bool_,
+    14: ml_dtypes.bfloat16,
+    17: np.uint16,
+    18: np.complex128,
+    19: np.float16,
+    22: np.uint32,
+    23: np.uint64,
+    24: ml_dtypes.float8_e5m2,
+    25: ml_dtypes.float8_e4m3fn,
+    26: ml_dtypes.float8_e4m3fnuz,
+    27: ml_dtypes.float8_e4m3b11fnuz,
+    28: ml_dtypes.float8_e5m2fnuz,
+    29: ml_dtypes.int4,
+    30: ml_dtypes.uint4,
+}
+_QUANTISED: dict[int, Any] = {11: np.int8, 12: np.uint8, 13: np.int32, 15: np.int16, 16: np.uint16}
+
+DTYPE_OF_NUMBER = {number: np.dtype(kind) for number, kind in (_PLAIN | _QUANTISED).items()}
+NUMBER_OF_DTYPE = {np.dtype(kind): number for number, kind in _PLAIN.items()}
+
+
+def raw_bytes(array: np.ndarray) -> np.ndarray:
+    """The row-major bytes of a numeric array, without a copy if it is contiguous."""
+    return np.ascontiguousarray(array).reshape(-1).view(np.uint8)

@@ -1,0 +1,43 @@
+"""`tf.train.Example` messages, through the `tfrecord` package."""
+
+import functools
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from google.protobuf import descriptor_pool
+
+Features = Mapping[str, Any]  # Each value is a Feature message.
+
+
+@functools.cache
+def _tfrecord() -> Any:
+    # tfrecord registers messages under TensorFlow's names. In protobuf's default pool, whichever
+    # of the two is imported second would fail.
+    private_pool, default = descriptor_pool.DescriptorPool(), descriptor_pool.Default
+    descriptor_pool.Default = lambda: private_pool
+    try:
+        import tfrecord
+    finally:
+        descriptor_pool.Default = default
+    return tfrecord
+
+
+def parse_example(payload: bytes) -> Features:
+    return _tfrecord().example_pb2.Example.FromString(payload).features.feature
+
+
+def kind_of(features: Features, key: str) -> str | None:
+    """`bytes_list`, `float_list` or `int64_list`; None if the key is absent or unset."""
+    return features[key].WhichOneof("kind") if key in features else None
+
+
+def values_of(features: Features, key: str) -> Sequence[Any]:
+    kind = kind_of(features, key)
+    return getattr(features[key], kind).value if kind else ()
+
+
+def serialize_example(features: Mapping[str, tuple[Any, str]]) -> bytes:
+    """Each feature is its values and their kind: `byte`, `float` or `int`."""
+    package = _tfrecord()
+    unordered = package.TFRecordWriter.serialize_tf_example(features)
+    return package.example_pb2.Example.FromString(unordered).SerializeToString(deterministic=True)

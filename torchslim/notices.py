@@ -1,0 +1,38 @@
+"""Progress notices on standard error, by way of the `torchslim` logger."""
+
+import logging
+import re
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from tqdm import tqdm
+
+
+def printable(text: str) -> str:
+    """Names from files stay text: they cannot move the cursor or recolour the terminal."""
+    return re.sub("[\0-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]", lambda m: ascii(m[0])[1:-1], text)
+
+
+class _AboveTheBar(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        tqdm.write(printable(record.getMessage()), sys.stderr)
+
+
+@contextmanager
+def showing_notices(wanted: bool = True) -> Iterator[None]:
+    """Prints notices, unless the program has set this logger up itself; or silences them."""
+    logger, handler = logging.getLogger("torchslim"), _AboveTheBar()
+    level, propagate = logger.level, logger.propagate
+    if not wanted:
+        logger.setLevel(logging.CRITICAL)
+    elif not logger.handlers and level == logging.NOTSET:
+        logger.addHandler(handler)
+        logger.setLevel(logging.INFO)
+        logger.propagate = False
+    try:
+        yield
+    finally:
+        logger.removeHandler(handler)
+        logger.setLevel(level)
+        logger.propagate = propagate
