@@ -1,0 +1,1 @@
+"""slim's nets as PyTorch modules. `registry` lists them without importing torch."""

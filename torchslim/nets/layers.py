@@ -1,0 +1,239 @@
+"""The layers that carry TensorFlow's semantics.
+
+Constructors leave kernels unset, so that loading never pays for random numbers.
+`reset_parameters` draws them as slim does.
+"""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from torchslim.errors import UsageError
+from torchslim.nets.activations import Activation, activation_module
+from torchslim.nets.initializers import Initializer, xavier
+from torchslim.nets.window import VALID, Shape, Window
+
+
+class Layer(nn.Module):
+    """A module that knows its output's shape, and the names that slim gives that output."""
+
+    end_point_names: tuple[str, ...] = ()
+
+    def output_shape(self, shape: Shape) -> Shape:
+        return shape
+
+    def up_to(self, end_point: str) -> "Layer | None":
+        """The part of this layer that computes `end_point`, sharing its weights."""
+        return self if end_point in self.end_point_names else None
+
+
+@dataclass(frozen=True)
+class Norm:
+    decay: float
+    epsilon: float
+    scale: bool  # Whether there is a gamma.
+
+
+@dataclass(frozen=True)
+class Style:
+    """What a slim arg_scope sets for the layers under it. A bias exists only without `norm`."""
+
+    norm: Norm | None = None
+    activation: Activation = "relu"
+    initializer: Initializer = xavier
+    initial_bias: float = 0.0
+    regularized: tuple[str, ...] = ("weight",)
+
+
+class BatchNorm(nn.BatchNorm2d, Layer):
+    """Has no gamma unless asked, and no batch counter: TensorFlow stores neither."""
+
+    def __init__(self, channels: int, norm: Norm) -> None:
+        super().__init__(channels, eps=norm.epsilon, momentum=1 - norm.decay)
+        self.num_batches_tracked = None
+        if not norm.scale:
+            self.register_parameter("weight", None)
+            # cuDNN's kernels are used only when there is a scale.
+            self.register_buffer("unit", torch.ones(channels), persistent=False)
+
+    def reset_parameters(self) -> None:
+        for name, value in ("weight", 1), ("bias", 0), ("running_mean", 0), ("running_var", 1):
+            if getattr(self, name) is not None:
+                nn.init.constant_(getattr(self, name), value)
+
+    def forward(self, x: Tensor) -> Tensor:
+        scale: Any = self.unit if self.weight is None else self.weight
+        mean, variance, momentum = self.running_mean, self.running_var, self.momentum or 0.0
+        if self.training and x.numel() == x.shape[1]:
+            # PyTorch refuses one value per channel. In TensorFlow it normalises to zero, and
+            # counts as a batch with no variance.
+            assert mean is not None and variance is not None
+            mean.lerp_(x.detach().flatten().to(mean.dtype), momentum)
+            variance.mul_(1 - momentum)
+            return x * scale.view(-1, 1, 1) * 0 + self.bias.view(-1, 1, 1)
+        return F.batch_norm(x, mean, variance, scale, self.bias, self.training, momentum, self.eps)
+
+    def _load_from_state_dict(self, *arguments: Any) -> None:  # type: ignore[override]
+        nn.Module._load_from_state_dict(self, *arguments)  # The parent would add a counter.
+
+
+class Weighted(Layer):
+    """A kernel, then a bias or a batch norm, then an activation."""
+
+    style: Style | None = None
+    weight: Tensor
+    bias: Tensor | None
+
+    def adopt(self, style: Style) -> None:
+        self.style = style
+        self.BatchNorm = BatchNorm(self.weight.shape[0], style.norm) if style.norm else None
+        self.activation = activation_module(style.activation)
+
+    def reset_parameters(self) -> None:
+        if self.style is not None:
+            self.style.initializer(self.weight)
+            if self.bias is not None:
+                nn.init.constant_(self.bias, self.style.initial_bias)
+
+    def finish(self, x: Tensor) -> Tensor:
+        if self.BatchNorm is not None:
+            x = self.BatchNorm(x)
+        return x if self.activation is None else self.activation(x)
+
+
+class Conv2d(Weighted, nn.Conv2d):
+    def __init__(
+        self, inputs: int, outputs: int, window: Window, style: Style, depthwise: bool = False
+    ) -> None:
+        super().__init__(
+            inputs,
+            outputs,
+            window.kernel,
+            window.stride,
+            dilation=window.rate,
+            groups=inputs if depthwise else 1,
+            bias=style.norm is None,
+        )
+        self.window, self.depthwise = window, depthwise
+        self.adopt(style)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.finish(convolve(x, self.weight, self.bias, self.window, self.groups))
+
+    def output_shape(self, shape: Shape) -> Shape:
+        return self.window.output_shape(shape, self.out_channels)
+
+    def extra_repr(self) -> str:
+        return f"{super().extra_repr()}, padding={self.window.padding}"
+
+
+def convolve(x: Tensor, kernel: Tensor, bias: Tensor | None, window: Window, groups: int) -> Tensor:
+    (top, bottom), (left, right) = window.pads(0, x.shape[2]), window.pads(1, x.shape[3])
+    if top != bottom or left != right:
+        x = F.pad(x, (0, right - left, 0, bottom - top))
+    return F.conv2d(x, kernel, bias, window.stride, (top, left), window.rate, groups)
+
+
+class Linear(Weighted, nn.Linear):
+    def __init__(self, inputs: int, outputs: int, style: Style) -> None:
+        super().__init__(inputs, outputs)
+        self.adopt(style)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.finish(F.linear(x, self.weight, self.bias))
+
+    def output_shape(self, shape: Shape) -> Shape:
+        side = int(shape.fits and shape.channels == self.in_features)
+        return Shape(self.out_features, side, side)
+
+
+class Pool(Layer):
+    def __init__(self, window: Window) -> None:
+        super().__init__()
+        self.window = window
+
+    def geometry(self, x: Tensor) -> dict[str, Any]:
+        # A last window that hangs over the edge does what SAME's odd pixel does, with no copy.
+        window = self.window
+        return {
+            "kernel_size": window.kernel,
+            "stride": window.stride,
+            "padding": (window.pads(0, x.shape[2])[0], window.pads(1, x.shape[3])[0]),
+            "ceil_mode": window.padding != VALID and window.stride > 1,
+        }
+
+    def output_shape(self, shape: Shape) -> Shape:
+        return self.window.output_shape(shape, shape.channels)
+
+    def extra_repr(self) -> str:
+        return f"{self.window.kernel}, stride={self.window.stride}, padding={self.window.padding}"
+
+
+class MaxPool(Pool):
+    def forward(self, x: Tensor) -> Tensor:
+        return F.max_pool2d(x, **self.geometry(x))
+
+
+class AvgPool(Pool):
+    """Padding is left out of the divisor. timm and torchvision count it."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return F.avg_pool2d(x, **self.geometry(x), count_include_pad=False)
+
+
+class FinalPool(Layer):
+    """slim's last average: a fixed window with stride 2, which shrinks to fit a smaller map."""
+
+    def __init__(self, size: int) -> None:
+        super().__init__()
+        self.size = size
+
+    def window(self, height: int, width: int) -> Window:
+        return Window((min(height, self.size), min(width, self.size)), 2, VALID)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return F.avg_pool2d(x, self.window(x.shape[2], x.shape[3]).kernel, 2)
+
+    def output_shape(self, shape: Shape) -> Shape:
+        return self.window(shape.height, shape.width).output_shape(shape, shape.channels)
+
+
+class GlobalPool(Layer):
+    def forward(self, x: Tensor) -> Tensor:
+        return x.mean((2, 3), keepdim=True)
+
+    def output_shape(self, shape: Shape) -> Shape:
+        return Shape(shape.channels, int(shape.fits), int(shape.fits))
+
+
+class Flatten(Layer):
+    """In TensorFlow's order: height, width, channel."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x.permute(0, 2, 3, 1).flatten(1)
+
+    def output_shape(self, shape: Shape) -> Shape:
+        return Shape(math.prod(shape), int(shape.fits), int(shape.fits))
+
+
+class Squeeze(Layer):
+    def forward(self, x: Tensor) -> Tensor:
+        if x.shape[2] != 1 or x.shape[3] != 1:
+            raise UsageError(
+                f"At this input size the logits are a {x.shape[2]}x{x.shape[3]} map. Build the "
+                "net with global_pool=True to average it, spatial_squeeze=False to keep it, or "
+                "final_endpoint to stop at the features."
+            )
+        return x.flatten(1)
+
+
+class Dropout(nn.Dropout, Layer):
+    pass
+
+
+class LocalResponseNorm(nn.LocalResponseNorm, Layer):
+    pass

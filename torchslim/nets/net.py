@@ -1,0 +1,249 @@
+"""The module that every net in the zoo is an instance of."""
+
+import importlib
+import inspect
+import threading
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import ExitStack
+from functools import partial
+from typing import Any, cast
+
+from torch import Tensor, nn
+
+from torchslim.errors import UsageError, suggestion
+from torchslim.nets.activations import by_name
+from torchslim.nets.blueprint import Blueprint, build_in_turn
+from torchslim.nets.containers import Chain
+from torchslim.nets.layers import Layer, Squeeze
+from torchslim.nets.registry import ZOO
+from torchslim.nets.window import Shape
+
+COMMON_OPTIONS = "num_classes", "image_size", "in_channels", "final_endpoint"
+AUX = "AuxLogits"
+
+
+def describer(name: str) -> Callable[..., Blueprint]:
+    return importlib.import_module(f"torchslim.nets.{ZOO[name].family}").describe
+
+
+def family_defaults(name: str) -> dict[str, Any]:
+    """The options that this net takes beyond the common ones, with their defaults."""
+    parameters = inspect.signature(describer(name)).parameters.values()
+    return {p.name: p.default for p in parameters if p.kind is p.KEYWORD_ONLY}
+
+
+class Net(nn.Module):
+    """One of slim's nets. Its children are named after slim's scopes.
+
+    `torchslim.create_model` and `torchslim.load` make them; a bare `Net` has unset weights.
+    """
+
+    transform: Any = None
+    """This model's evaluation preprocessing: a path, bytes or an image to a float tensor."""
+    labels: list[str] | None = None
+    """The class names, where they are known."""
+    labels_offset: int = 0
+    """What was subtracted from the dataset's labels in training."""
+    global_step: int = 0
+
+    def __init__(self, name: str, **options: Any) -> None:
+        super().__init__()
+        architecture, known = ZOO[name], [*COMMON_OPTIONS, *family_defaults(name)]
+        for option in options.keys() - known:
+            raise UsageError(f"{name} has no option {option!r}. {suggestion(option, known)}")
+        self.name, self.scope = name, architecture.scope
+        self.options = {option: by_name(value) for option, value in options.items()}
+        given = {**architecture.options, **self.options}
+        self.num_classes: int = given.pop("num_classes", architecture.num_classes) or 0
+        self.image_size: int = given.pop("image_size", None) or architecture.image_size
+        self.in_channels: int = given.pop("in_channels", None) or architecture.in_channels
+        if min(self.num_classes, self.image_size, self.in_channels) < 0:
+            raise UsageError("num_classes, image_size and in_channels cannot be negative.")
+        final_endpoint = given.pop("final_endpoint", None)
+        self._assemble(describer(name)(self.num_classes, **given), final_endpoint)
+
+    def _assemble(self, plan: Blueprint, final_endpoint: str | None) -> None:
+        shape = Shape(self.in_channels, self.image_size, self.image_size)
+        if self.num_classes and not plan.head and not final_endpoint:
+            raise UsageError(
+                f"With these options slim's {self.name} has no classifier. Pass final_endpoint, "
+                "or num_classes=0."
+            )
+        specs = [*plan.body, *plan.neck, *(plan.head if self.num_classes else [])]
+        stages = Chain(build_in_turn(specs, shape))
+        if final_endpoint and final_endpoint != plan.predictions:
+            whole, stages = stages, _cut(stages, final_endpoint)
+            if len(list(stages.parameters())) < len(list(whole.parameters())):
+                self.num_classes = 0
+        self._check_fit(stages, shape)
+        for name, stage in stages.named_children():
+            self.add_module(name, stage)
+        self.stage_names = list(stages._modules)
+        self.body_length, self.head_start = len(plan.body), len(plan.body) + len(plan.neck)
+        self.num_features = self._chain(self.body_length).output_shape(shape).channels
+        self.predictions_name = plan.predictions if self.num_classes else ""
+        self.aux_source: str | None = None
+        if plan.aux and self.num_classes and not final_endpoint:
+            self.aux_source, head = plan.aux
+            self.add_module(AUX, head.build(self._aux_input(shape)))
+
+    @property
+    def head_names(self) -> list[str]:
+        """The children that depend on the class count."""
+        return self.stage_names[self.head_start :] + ([AUX] if self.aux_source else [])
+
+    @property
+    def aux_kernel_size(self) -> tuple[int, ...] | None:
+        """Of the auxiliary head's second convolution, which follows the image size."""
+        layers = self.get_submodule(AUX).named_children() if self.aux_source else ()
+        return next((tuple(m.kernel_size) for n, m in layers if n.startswith("Conv2d_2a")), None)
+
+    def forward(self, images: Tensor, aux: bool = False) -> Any:
+        """The logits of a float NCHW batch; with `aux`, the auxiliary head's as well."""
+        if not aux:
+            return self._run(images, len(self.stage_names))
+        if self.aux_source is None:
+            raise UsageError(f"This {self.name} has no auxiliary head. Call it without aux=True.")
+        split = self.stage_names.index(self.aux_source) + 1
+        features = self._run(images, split)
+        try:
+            aux_logits = self.get_submodule(AUX)(features)
+        except (RuntimeError, UsageError):
+            if self.aux_fits(images.shape[2], images.shape[3]):
+                raise
+            raise UsageError(
+                f"This auxiliary head does not fit {images.shape[2]}x{images.shape[3]} images. "
+                "Its kernel follows image_size: build the net for this size, or leave out aux=True."
+            ) from None
+        return self._apply_stages(features, self.stage_names[split:]), aux_logits
+
+    def forward_features(self, images: Tensor) -> Tensor:
+        """The last feature map, before any pooling."""
+        return self._run(images, self.body_length)
+
+    def forward_head(self, features: Tensor, pre_logits: bool = False) -> Tensor:
+        """From the last feature map to the logits, or to the vector that the classifier reads."""
+        if pre_logits:
+            neck = self.stage_names[self.body_length : self.head_start]
+            return self._apply_stages(features, neck).flatten(1)
+        return self._apply_stages(features, self.stage_names[self.body_length :])
+
+    def end_points(self, images: Tensor, final_endpoint: str | None = None) -> dict[str, Tensor]:
+        """slim's end points by slim's names, NCHW. Computes nothing past `final_endpoint`.
+
+        `AuxLogits` is left out at input sizes that its kernel does not fit.
+        """
+        self._check_batch(images)
+        stages = self._chain(len(self.stage_names))
+        if final_endpoint in (AUX, self.predictions_name):
+            final_endpoint = None
+        if final_endpoint:
+            stages = _cut(stages, final_endpoint)
+        self._check_fit(stages, Shape(*images.shape[1:]))
+        found: dict[str, Tensor] = {}
+        with ExitStack() as hooks:
+            for layer in _end_point_layers(self):
+                record = partial(_record, found, threading.get_ident())
+                hooks.enter_context(layer.register_forward_hook(record))
+            if final_endpoint:
+                stages(images)
+                return found
+            with_aux = self.aux_fits(images.shape[2], images.shape[3])
+            logits = self(images, aux=True)[0] if with_aux else self(images)
+        if self.predictions_name:
+            found[self.predictions_name] = logits.softmax(1)
+        return found
+
+    def aux_fits(self, height: int, width: int) -> bool:
+        """Whether there is an auxiliary head, and it gives logits for images of this size."""
+        if self.aux_source is None:
+            return False
+        head = cast(Chain, self.get_submodule(AUX))
+        shape = head.output_shape(self._aux_input(Shape(self.in_channels, height, width)))
+        return shape[1:] == (1, 1) if isinstance(list(head)[-1], Squeeze) else shape.fits
+
+    def reset_parameters(self) -> None:
+        """Draws every variable as slim does."""
+        initialise(self.children())
+
+    def reset_classifier(self, num_classes: int | None) -> None:
+        """Replaces the head, and the auxiliary head if any, with new ones for `num_classes`."""
+        fresh = Net(self.name, **{**self.options, "num_classes": num_classes})
+        like = next(self.parameters())
+        for name in self.head_names:
+            delattr(self, name)
+        for name in fresh.head_names:
+            head = fresh.get_submodule(name)
+            initialise([head])
+            self.add_module(name, head.to(like.device, like.dtype).train(self.training))
+        for attribute in "options", "num_classes", "stage_names", "aux_source", "predictions_name":
+            setattr(self, attribute, getattr(fresh, attribute))
+        self.labels, self.labels_offset = None, 0
+
+    def _chain(self, length: int) -> Chain:
+        return Chain((name, getattr(self, name)) for name in self.stage_names[:length])
+
+    def _aux_input(self, shape: Shape) -> Shape:
+        return self._chain(self.stage_names.index(self.aux_source or "") + 1).output_shape(shape)
+
+    def _apply_stages(self, x: Tensor, names: Sequence[str]) -> Tensor:
+        for name in names:
+            x = getattr(self, name)(x)
+        return x
+
+    def _run(self, images: Tensor, length: int) -> Tensor:
+        self._check_batch(images)
+        try:
+            return self._apply_stages(images, self.stage_names[:length])
+        except RuntimeError:  # Working out the sizes costs too much to do on every call.
+            self._check_fit(self._chain(length), Shape(*images.shape[1:]))
+            raise
+
+    def _check_batch(self, images: Tensor) -> None:
+        if images.ndim != 4 or images.shape[1] != self.in_channels:
+            raise UsageError(
+                f"{self.name} takes batches shaped [N, {self.in_channels}, height, width], not "
+                f"{list(images.shape)}. For one image, use model.transform(image)[None]."
+            )
+
+    def _check_fit(self, stages: Chain, shape: Shape) -> None:
+        if stages.output_shape(shape).fits:
+            return
+        sides = range(1, 4 * max(ZOO[self.name].image_size, self.image_size))
+        smallest = next(n for n in sides if stages.output_shape(Shape(shape.channels, n, n)).fits)
+        size = f"{shape.height}x{shape.width}"
+        if min(shape[1:]) < smallest:
+            message = f"{size} is too small for {self.name}: the smallest is {smallest}x{smallest}."
+        else:
+            message = (
+                f"This {self.name}'s dense layer takes images of {self.image_size}, not {size}."
+            )
+        raise UsageError(message) from None
+
+
+def initialise(modules: Iterable[nn.Module]) -> None:
+    for module in modules:
+        for layer in module.modules():
+            if reset := getattr(layer, "reset_parameters", None):
+                reset()
+
+
+def _end_point_layers(module: nn.Module) -> list[Layer]:
+    return [m for m in module.modules() if isinstance(m, Layer) and m.end_point_names]
+
+
+def _cut(stages: Chain, end_point: str) -> Chain:
+    """Also takes the end of a name, such as `conv5_3` for `vgg_16/conv5/conv5_3`."""
+    names = [name for layer in _end_point_layers(stages) for name in layer.end_point_names]
+    matches = [name for name in names if name.endswith(f"/{end_point}")]
+    if end_point not in names and not matches:
+        short_names = [name.rpartition("/")[2] for name in names]
+        hint = suggestion(end_point, short_names + names)
+        raise UsageError(f"There is no end point {end_point!r} to stop at. {hint}")
+    full_name = end_point if end_point in names else min(matches, key=len)
+    return cast(Chain, stages.up_to(full_name))
+
+
+def _record(found: dict[str, Tensor], thread: int, layer: Layer, _: Any, output: Tensor) -> None:
+    if threading.get_ident() == thread:  # Another thread may be running the same model.
+        found.update(dict.fromkeys(layer.end_point_names, output))
