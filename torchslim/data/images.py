@@ -1,0 +1,138 @@
+"""Decodes images to the pixels that TensorFlow gives. Like TensorFlow, it ignores EXIF rotation."""
+
+import io
+import os
+from pathlib import Path
+
+import numpy as np
+import simplejpeg
+from PIL import Image
+
+from torchslim.errors import DataError
+from torchslim.io.files import PathLike, opened
+
+Picture = PathLike | bytes | Image.Image | np.ndarray
+
+SUFFIXES = (
+    ".jpg",
+    ".jpeg",
+    ".jfif",
+    ".png",
+    ".bmp",
+    ".gif",
+    ".webp",
+    ".tif",
+    ".tiff",
+    ".ppm",
+    ".pgm",
+)
+MAX_PIXELS = 150_000_000
+# Some of Pillow's other formats start outside programs.
+_FORMATS = "JPEG", "PNG", "BMP", "GIF", "WEBP", "TIFF", "PPM"
+_JPEG, _PNG = b"\xff\xd8\xff", b"\x89PNG"
+_PILLOW_ERRORS = OSError, ValueError, SyntaxError, EOFError, Image.DecompressionBombError
+
+
+class BadImage(DataError):
+    """Callers that know where the image came from add that."""
+
+
+def format_of(data: bytes) -> str | None:
+    """slim's `image/format` for the two formats that it reads."""
+    return "jpg" if data.startswith(_JPEG) else "png" if data.startswith(_PNG) else None
+
+
+def is_encoded(data: bytes) -> bool:
+    return bool(format_of(data)) or data.startswith((b"GIF8", b"BM", b"RIFF", b"II*\0", b"MM\0*"))
+
+
+def read_file(path: PathLike) -> bytes:
+    with opened(Path(path).expanduser(), DataError) as file:
+        return file.read()
+
+
+def to_pixels(picture: Picture) -> np.ndarray:
+    """Height, width and channels: uint8, or floats from 0 to 1. Grey stays one channel."""
+    if isinstance(picture, str | os.PathLike):
+        try:
+            return decode(read_file(picture))
+        except BadImage as error:
+            raise DataError(f"Cannot use {picture}: {error}.") from error
+    if isinstance(picture, bytes | bytearray):
+        return decode(bytes(picture))
+    if isinstance(picture, Image.Image):
+        return _from_pillow(picture)
+    if not isinstance(picture, np.ndarray) or picture.ndim not in (2, 3) or not picture.size:
+        raise DataError(
+            "An image is a path, bytes, a PIL image, or a height x width x channel array."
+        )
+    if picture.dtype != np.uint8 and not (picture.min() >= 0 and picture.max() <= 1):
+        raise DataError("An image array holds uint8 values, or floats from 0 to 1.")
+    return np.atleast_3d(picture)
+
+
+def to_pillow(pixels: np.ndarray) -> Image.Image:
+    """For looking at: of more than three channels, the first three."""
+    if pixels.dtype != np.uint8:
+        pixels = np.rint(pixels * 255).astype(np.uint8)
+    return Image.fromarray(pixels[..., :3] if pixels.shape[2] >= 3 else pixels[..., 0])
+
+
+def open_with_pillow(data: bytes) -> Image.Image:
+    """Reads only the header."""
+    try:
+        image = Image.open(io.BytesIO(data), formats=_FORMATS)
+    except Image.UnidentifiedImageError as error:
+        raise BadImage("it is not an image" if data else "it is empty") from error
+    except _PILLOW_ERRORS as error:
+        raise BadImage(f"the image cannot be read ({error})") from error
+    _check_size(image.height, image.width)
+    return image
+
+
+def decode(data: bytes) -> np.ndarray:
+    if data.startswith(_JPEG):
+        try:
+            return _decode_jpeg(data, strict=True)
+        except (ValueError, KeyError):
+            pass
+    image = open_with_pillow(data)
+    try:
+        image.load()
+    except _PILLOW_ERRORS as error:
+        raise BadImage(f"the image is damaged or cut short ({error})") from error
+    if data.startswith(_JPEG):
+        try:  # It is whole, so libjpeg only warned, as it does of stray bytes. TensorFlow goes on.
+            return _decode_jpeg(data, strict=False)
+        except (ValueError, KeyError):
+            pass
+    return _from_pillow(image)
+
+
+def _decode_jpeg(data: bytes, strict: bool) -> np.ndarray:
+    height, width, space, _ = simplejpeg.decode_jpeg_header(data, strict=strict)
+    _check_size(height, width)
+    target = {"Gray": "GRAY", "CMYK": "CMYK", "YCCK": "CMYK"}.get(space, "RGB")
+    # TensorFlow's defaults. Pillow's differ from them by up to 18 levels.
+    pixels = simplejpeg.decode_jpeg(data, target, fastdct=True, fastupsample=False, strict=strict)
+    if target != "CMYK":
+        return pixels
+    light = (pixels if b"Adobe" in data else 255 - pixels).astype(np.uint16)  # Adobe inverts inks.
+    return (light[..., :3] * light[..., 3:] // 255).astype(np.uint8)
+
+
+def _from_pillow(image: Image.Image) -> np.ndarray:
+    if image.mode.startswith("I"):  # 16-bit grey. Pillow would clip it; TensorFlow keeps the top.
+        return (np.asarray(image).clip(0, 65535) >> 8).astype(np.uint8)[..., None]
+    if image.mode == "F":
+        return to_pixels(np.asarray(image))
+    if image.mode == "P":
+        image = image.convert("RGBA")  # Straight to RGB, Pillow warns about transparency.
+    return np.atleast_3d(
+        np.asarray(image.convert("L" if image.mode in ("1", "L", "LA") else "RGB"))
+    )
+
+
+def _check_size(height: int, width: int) -> None:
+    if height * width > MAX_PIXELS:
+        raise BadImage(f"at {width}x{height} it is over the limit of {MAX_PIXELS:,} pixels")

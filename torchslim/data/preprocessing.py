@@ -1,0 +1,136 @@
+"""slim's four preprocessing pipelines, for evaluation and for training.
+
+They run in NumPy, on one thread, so that their results do not depend on who calls them.
+"""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from torchslim.data import colour, crops, resize
+from torchslim.data.images import Picture, to_pixels
+from torchslim.errors import DataError, UsageError, suggestion
+from torchslim.nets.registry import ZOO, canonical_name
+
+PIPELINES = "inception", "vgg", "cifarnet", "lenet"
+VGG_MEANS = np.array([123.68, 116.78, 103.94], np.float32)[:, None, None]
+
+Rng = np.random.Generator | None  # None in evaluation.
+
+_COLOUR_STEPS = {
+    "B": (colour.brightness, -32 / 255, 32 / 255),
+    "S": (colour.saturation, 0.5, 1.5),
+    "H": (colour.hue, -0.2, 0.2),
+    "C": (colour.contrast, 0.5, 1.5),
+}
+_COLOUR_ORDERS = "BSHC", "SBCH", "CHBS", "HSCB"
+
+
+def pipeline_name(name: str) -> str:
+    """slim's `preprocessing_name` is a pipeline's name or a net's."""
+    if name.lower() in PIPELINES:
+        return name.lower()
+    try:
+        return ZOO[canonical_name(name)].preprocessing
+    except UsageError:
+        hint = suggestion(name, PIPELINES)
+        raise UsageError(f"There is no preprocessing named {name!r}. {hint}") from None
+
+
+@dataclass(frozen=True)
+class Preprocessing:
+    """Turns a path, encoded bytes, a PIL image or an array into a float tensor [C, size, size]."""
+
+    name: str
+    size: int
+    channels: int = 3  # 1 is slim's use_grayscale.
+    training: bool = False
+    fast_mode: bool = True  # False adds inception's hue, contrast and other resize methods.
+    use_boxes: bool = False  # Inception's training crops keep part of one of the image's boxes.
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "name", pipeline_name(self.name))
+        if self.name == "vgg" and self.channels != 3:
+            raise UsageError(
+                f"vgg preprocessing subtracts three colour means, so it cannot make {self.channels}"
+                "-channel images. Pass --preprocessing_name=inception."
+            )
+
+    def __call__(
+        self, image: Picture, boxes: np.ndarray | None = None, rng: Rng = None
+    ) -> torch.Tensor:
+        """In training it draws from `rng`, or else from PyTorch's global generator."""
+        planes = self._planes(to_pixels(image))
+        if self.training and rng is None:
+            rng = np.random.default_rng(int(torch.randint(1 << 62, ())))
+        rng = rng if self.training else None
+        if self.name == "inception":
+            planes = self._inception(planes, rng, boxes if self.use_boxes else None)
+        else:
+            pipeline = {"vgg": self._vgg, "cifarnet": self._cifarnet, "lenet": self._lenet}
+            planes = pipeline[self.name](planes, rng)
+        return torch.from_numpy(np.ascontiguousarray(planes, np.float32))
+
+    def _planes(self, pixels: np.ndarray) -> np.ndarray:
+        """Channel first, from 0 to 255. Colour is kept until the pipeline turns it grey."""
+        planes = pixels.transpose(2, 0, 1)
+        if planes.dtype != np.uint8:
+            planes = planes.astype(np.float32) * 255
+        if len(planes) == 1 and self.channels == 3:
+            return planes.repeat(3, 0)
+        if len(planes) != self.channels and (len(planes), self.channels) != (3, 1):
+            raise DataError(
+                f"The image has {len(planes)} channels, and the net takes {self.channels}. "
+                f"Use a net made with in_channels={len(planes)}."
+            )
+        return planes
+
+    def _greyed(self, planes: np.ndarray) -> np.ndarray:
+        return colour.grey(planes) if len(planes) != self.channels else planes
+
+    def _inception(self, planes: np.ndarray, rng: Rng, boxes: np.ndarray | None) -> np.ndarray:
+        size = self.size, self.size
+        if rng is None:
+            rows, columns = crops.central_fraction(planes.shape[1], planes.shape[2], 0.875)
+            return self._greyed(resize.resize(planes[:, rows, columns], size)) * (2 / 255) - 1
+        rows, columns = crops.distorted_box(planes.shape[1], planes.shape[2], rng, boxes)
+        method = resize.bilinear if self.fast_mode else resize.METHODS[rng.integers(4)]
+        planes = _flip(resize.resize(planes[:, rows, columns], size, method), rng) / 255
+        for step in "BS" if self.fast_mode else _COLOUR_ORDERS[rng.integers(4)]:
+            adjust, low, high = _COLOUR_STEPS[step]
+            planes = adjust(planes, rng.uniform(low, high))
+        return self._greyed(planes.clip(0, 1)) * 2 - 1
+
+    def _vgg(self, planes: np.ndarray, rng: Rng) -> np.ndarray:
+        least = 256 if self.size <= 256 else round(self.size * 256 / 224)  # slim fails above 256.
+        side = least if rng is None else rng.integers(least, 2 * least + 1)
+        sides = np.array(planes.shape[1:], np.float32)
+        height, width = map(int, np.rint(sides * (np.float32(side) / sides.min())))
+        keep = crops.square(height, width, self.size, rng)
+        return _flip(resize.resize(planes, (height, width), keep=keep), rng) - VGG_MEANS
+
+    def _cifarnet(self, planes: np.ndarray, rng: Rng) -> np.ndarray:
+        planes = self._greyed(planes).astype(np.float32)
+        if rng is not None:
+            planes = np.pad(planes, [(0, 0), (4, 4), (4, 4)])
+        planes = _flip(self._crop_or_pad(planes, rng), rng)
+        if rng is not None:
+            planes = colour.brightness(planes, rng.uniform(-63, 63))
+            planes = colour.contrast(planes, rng.uniform(0.2, 1.8))
+        return (planes - planes.mean()) / max(planes.std(), 1 / math.sqrt(planes.size))
+
+    def _lenet(self, planes: np.ndarray, rng: Rng) -> np.ndarray:
+        return (self._crop_or_pad(self._greyed(planes), None).astype(np.float32) - 128) / 128
+
+    def _crop_or_pad(self, planes: np.ndarray, rng: Rng) -> np.ndarray:
+        missing = [max(self.size - side, 0) for side in planes.shape[1:]]
+        if any(missing):
+            planes = np.pad(planes, [(0, 0), *((n // 2, n - n // 2) for n in missing)])
+        rows, columns = crops.square(planes.shape[1], planes.shape[2], self.size, rng)
+        return planes[:, rows, columns]
+
+
+def _flip(planes: np.ndarray, rng: Rng) -> np.ndarray:
+    return planes[..., ::-1] if rng is not None and rng.random() < 0.5 else planes

@@ -1,0 +1,96 @@
+"""Random access to TFRecord files."""
+
+import bisect
+from collections.abc import Sequence
+from contextlib import suppress
+from itertools import islice
+from pathlib import Path
+
+import numpy as np
+
+from torchslim.data.dataset import SKIP_HINT, ImageDataset, Sample
+from torchslim.data.layout import Layout, infer_layout
+from torchslim.data.record_index import IndexBuilder, RecordIndex, parse
+from torchslim.errors import DataError
+from torchslim.io.cache import cache_path, digest, stamp
+from torchslim.io.compression import plain_records
+from torchslim.io.example import Features
+from torchslim.io.files import opened
+from torchslim.io.records import BadRecord, read_record, scan_records
+from torchslim.options import DataOptions
+
+_INDEX_VERSION = 1
+_SAMPLE_COUNT, _SAMPLE_BYTES = 128, 1 << 24
+
+
+class RecordDataset(ImageDataset):
+    """Holds no open file, so that it works in workers under both fork and spawn."""
+
+    def __init__(self, files: Sequence[Path], split: str, options: DataOptions) -> None:
+        self.files, self.split = list(files), split
+        self._plain = [plain_records(f.absolute(), options.skip_bad_records) for f in files]
+        self.features = self._infer_layout(options)
+        if options.crop_boxes and not self.features.has_boxes:
+            raise DataError(f"{files[0]} has no boxes to crop. Leave out --crop_boxes.")
+        self.is_detection = (
+            self.features.has_boxes and not self.features.label_key and not options.crop_boxes
+        )
+        self.layout = f"{len(files)} TFRecord file{'s' * (len(files) > 1)}: {self.features}"
+        index = self._open_index(options)
+        self.rows, self.skipped = index.rows, index.skipped
+        self.names_in_records, self.box_counts = index.names, index.box_counts
+
+    def _infer_layout(self, options: DataOptions) -> Layout:
+        samples: list[Features] = []
+        faults, size = [], 0
+        spread = self._plain[:: max(len(self._plain) // 4, 1)]
+        for file in [*spread, *self._plain]:  # Then the rest, in case those were empty.
+            if samples and (len(samples) >= _SAMPLE_COUNT or file not in spread):
+                break
+            records = scan_records(file, lambda n, fault: faults.append((n, file, fault)))  # noqa: B023
+            for _, _, payload in islice(records, _SAMPLE_COUNT // min(len(spread), 4)):
+                with suppress(BadRecord):  # The index names it.
+                    samples += filter(None, [parse(payload)])
+                if (size := size + len(payload)) > _SAMPLE_BYTES:
+                    break
+        if not samples and faults:
+            raise DataError("Cannot use record {} of {}: {}. Copy it again.".format(*faults[0]))
+        if not samples:
+            raise DataError(f"{self.files[0]} holds no tf.train.Example records.")
+        try:
+            return infer_layout(samples, options)
+        except BadRecord as fault:
+            raise DataError(
+                f"Cannot use a record of {self.files[0]}: {fault}. {SKIP_HINT}"
+            ) from None
+        except DataError as error:
+            raise DataError(f"{self.files[0]}: {error}") from None
+
+    def _open_index(self, options: DataOptions) -> RecordIndex:
+        how = self.features, options.crop_boxes, options.skip_bad_records
+        path = cache_path("indexes", _INDEX_VERSION, [str(file) for file in self._plain], how)
+        current = digest([stamp(file) for file in self._plain])
+        if index := RecordIndex.load(path, current):
+            return index
+        index = IndexBuilder(self.features, options).build(self.files, self._plain)
+        if options.skip_bad_records:
+            self.rows, self.skipped = index.rows, index.skipped
+            self.drop_bad_items()
+            index.rows = self.rows
+        index.save(path, current)
+        return index
+
+    def _read(self, row: np.void) -> Sample:
+        path = self._plain[row["file"]]
+        with opened(path, DataError) as file:
+            size = file.seek(0, 2)
+            file.seek(row["offset"])
+            payload = read_record(file, size)
+        return self.features.sample(parse(payload))
+
+    def origin(self, index: int) -> str:
+        row = self.rows[index]
+        if self.skipped or self.rows["box"][index] >= 0:  # Rows no longer count the records.
+            return f"the record at byte {row['offset']} of {self.files[row['file']]}"
+        first = bisect.bisect_left(self.rows["file"], row["file"])
+        return f"record {index % len(self) - first} of {self.files[row['file']]}"

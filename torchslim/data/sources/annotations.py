@@ -1,0 +1,88 @@
+"""Boxes in Pascal VOC's XML and in the YAML of the Bosch Small Traffic Lights set."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from xml.etree import ElementTree
+
+import yaml
+
+from torchslim.data.images import SUFFIXES
+from torchslim.data.shards import visible
+from torchslim.data.sources.items import Box, ImageFinder, Item
+from torchslim.data.splits import UNSPLIT
+from torchslim.data.tables import content_lines
+from torchslim.errors import DataError
+from torchslim.io.files import opened, read_text
+
+
+def read_voc_folder(folder: Path, entries: Sequence[Path]) -> list[Item]:
+    """XML files beside their images, or in `Annotations`, with splits from `ImageSets/Main`."""
+    for entry in list(entries):
+        if entry.name.lower() == "annotations" and entry.is_dir():
+            entries = [*entries, *visible(entry)]
+    files = [entry for entry in entries if entry.suffix.lower() == ".xml"]
+    split_of = {
+        line.strip(): split
+        for split in ("train", "val", "test")
+        if (path := folder / "ImageSets" / "Main" / f"{split}.txt").is_file()
+        for _, line in content_lines(path)
+    }
+    return [
+        item._replace(split=split_of.get(file.stem, UNSPLIT))
+        for file in files
+        for item in read_voc([file])
+    ]
+
+
+def read_voc(files: Sequence[Path]) -> list[Item]:
+    items = []
+    for file in files:
+        try:
+            with opened(file, DataError) as stream:
+                root = ElementTree.parse(stream).getroot()
+            if root.tag == "annotation":
+                boxes = tuple(map(_voc_box, root.iterfind("object")))
+                items.append(Item(_voc_image(file, root.findtext("filename", "")), None, boxes))
+        except (ElementTree.ParseError, ValueError) as error:
+            raise DataError(f"{file} is not a whole Pascal VOC annotation: {error}.") from error
+    return items
+
+
+def _voc_box(element: ElementTree.Element) -> Box:
+    edges = [element.findtext(f"bndbox/{edge}", "") for edge in ("xmin", "ymin", "xmax", "ymax")]
+    name = element.findtext("name", "").strip()
+    if not name or not all(edges):
+        raise ValueError("an object lacks its name or an edge")
+    flags = (element.findtext(tag, "").strip() == "1" for tag in Box._fields[2:])
+    return Box(name, tuple(map(float, edges)), *flags)
+
+
+def _voc_image(file: Path, stated: str) -> str:
+    """The image named like the XML file comes first: renaming both leaves the old name inside."""
+    find = ImageFinder(file)
+    suffixes = [Path(stated.strip()).suffix or ".jpg", *SUFFIXES[:4], ".JPG", ".JPEG", ".PNG"]
+    candidates = (find(file.stem + suffix) for suffix in suffixes)
+    found = next((path for path in candidates if Path(path).is_file()), None)
+    return found or find(stated.strip() or f"{file.stem}.jpg")
+
+
+def read_bosch(file: Path) -> list[Item]:
+    find = ImageFinder(file)
+    try:
+        # The base loader builds only strings, lists and dicts, and keeps the label `off` a word.
+        loader = yaml.CBaseLoader if yaml.__with_libyaml__ else yaml.BaseLoader
+        entries = yaml.load(read_text(file, DataError), loader)
+        return [
+            Item(find(entry["path"]), None, tuple(map(_bosch_box, entry.get("boxes") or ())))
+            for entry in entries
+        ]
+    except (yaml.YAMLError, KeyError, TypeError, ValueError, AttributeError) as error:
+        raise DataError(
+            f"{file} is not a list of `path` and `boxes`, each with label, x_min, y_min, x_max "
+            f"and y_max: {error}"
+        ) from error
+
+
+def _bosch_box(box: dict[str, str]) -> Box:
+    edges = tuple(float(box[edge]) for edge in ("x_min", "y_min", "x_max", "y_max"))
+    return Box(box["label"], edges, box.get("occluded", "").lower() == "true")
