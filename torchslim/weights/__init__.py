@@ -1,0 +1,1 @@
+"""Moves variables between files and modules."""

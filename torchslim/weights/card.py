@@ -1,0 +1,44 @@
+"""What a checkpoint says about itself beyond its variables."""
+
+import dataclasses
+from pathlib import Path
+from typing import Any
+
+from torchslim.errors import CheckpointError
+
+CUSTOM = "<custom>"  # Stands for an option that was code, which no file of ours holds.
+
+
+@dataclasses.dataclass
+class Card:
+    net: str | None = None  # None for a module of the user's own.
+    options: dict[str, Any] = dataclasses.field(default_factory=dict)
+    preprocessing: str | None = None
+    image_size: int | None = None
+    labels: list[str] | None = None
+    labels_offset: int = 0
+    global_step: int = 0
+    run: dict[str, Any] | None = None  # The trainer's position, in a run folder.
+
+    def to_json(self) -> dict[str, Any]:
+        options = {name: CUSTOM if callable(v) else v for name, v in self.options.items()}
+        return {**vars(self), "options": options}
+
+    @classmethod
+    def from_json(cls, content: dict[str, Any], path: Path) -> "Card":
+        kinds: dict[str, Any] = {
+            "net": str | None,
+            "options": dict,
+            "preprocessing": str | None,
+            "image_size": int | None,
+            "labels": list | None,
+            "labels_offset": int,
+            "global_step": int,
+            "run": dict | None,
+        }
+        for name, value in content.items():
+            if not isinstance(value, kinds.get(name, ())):
+                raise CheckpointError(f"The description of {path} has a bad {name!r} entry.")
+        card = cls(**content)
+        card.options = {k: tuple(v) if isinstance(v, list) else v for k, v in card.options.items()}
+        return card

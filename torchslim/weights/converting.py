@@ -1,0 +1,60 @@
+"""Converts between `.ckpt`, `.pt` and `.safetensors`."""
+
+import logging
+import re
+from pathlib import Path
+from typing import Any
+
+from torchslim.errors import UsageError
+from torchslim.io.files import PathLike
+from torchslim.io.locate import prefix_of
+from torchslim.io.v2 import index_path
+from torchslim.weights.loading import load_source
+from torchslim.weights.saving import destination, save
+from torchslim.weights.source import HUB_PREFIX, STATE_SUFFIXES, open_source
+
+log = logging.getLogger(__name__)
+
+
+def convert(
+    source: PathLike,
+    target: PathLike | None = None,
+    *,
+    overwrite: bool = False,
+    suffix: str | None = None,
+    **loading: Any,
+) -> Path:
+    """Loads `source` as `torchslim.load` does with `loading`, saves it, and returns where.
+
+    Without `target`, or if that is a folder, the name follows the source's and ends in `suffix`:
+    by default `.ckpt` for a state dict, and else `.pt`.
+    """
+    opened = open_source(source)
+    origin = opened.arrays.path
+    suffix = suffix or (".ckpt" if origin.suffix.lower() in STATE_SUFFIXES else ".pt")
+    folder, stem = _home_and_stem(source, origin)
+    if target is None:
+        path = folder / (stem + suffix)
+    elif Path(target).expanduser().is_dir() or str(target).endswith(("/", "\\")):
+        path = Path(target).expanduser() / (stem + suffix)
+    else:
+        path = destination(target)
+    if path.resolve() == origin.resolve():
+        raise UsageError(f"{path} is the source itself. Choose another name.")
+    if not overwrite and (path.exists() or index_path(path).exists()):
+        raise UsageError(f"{path} exists. Pass --overwrite to replace it.")
+    model = load_source(opened, **loading)
+    save(model, path)
+    if path.suffix.lower() in STATE_SUFFIXES:
+        arguments = "".join(f", {name}={value!r}" for name, value in model.options.items())
+        log.info("It is a state dict of torchslim.create_model(%r%s)", model.name, arguments)
+    return path
+
+
+def _home_and_stem(source: PathLike, origin: Path) -> tuple[Path, str]:
+    """An archive's checkpoint and a download lie in the cache, which is no place for a result."""
+    if str(source).startswith(HUB_PREFIX):
+        return Path(), str(source).rpartition("/")[2]
+    given = prefix_of(Path(source).expanduser())
+    stem = re.sub(r"\.(ckpt|pth?|bin|safetensors)(?=$|-\d+$)", "", origin.name, flags=re.I)
+    return given if given.is_dir() else given.parent, stem

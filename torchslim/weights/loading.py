@@ -1,0 +1,164 @@
+"""Makes models: with slim's initial values, or from a file."""
+
+import logging
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from torchslim.data.preprocessing import Preprocessing
+from torchslim.errors import CheckpointError
+from torchslim.io.files import PathLike
+from torchslim.nets.net import Net
+from torchslim.nets.registry import ZOO, canonical_name
+from torchslim.weights.card import CUSTOM, Card
+from torchslim.weights.filling import Scopes, in_scopes, match, without
+from torchslim.weights.naming import variables_of
+from torchslim.weights.recognition import recognise
+from torchslim.weights.source import Source, open_source
+
+log = logging.getLogger(__name__)
+
+_SIZE_IN_RELEASE_NAME = re.compile(r"mobilenet_v\d_[\d.]+_(\d+)\b")
+
+
+def create_model(name: str, preprocessing: str | None = None, **options: Any) -> Net:
+    """One of `list_models()` with slim's initial values, in training mode.
+
+    `options` are `num_classes`, `image_size`, `in_channels`, `final_endpoint`, and those that
+    slim's function for this net has, under slim's names.
+    """
+    model = unfilled_model(canonical_name(name), preprocessing, options)
+    model.reset_parameters()
+    return model
+
+
+def load(
+    path: PathLike,
+    model_name: str | None = None,
+    *,
+    weights: str = "auto",
+    preprocessing: str | None = None,
+    scope: str | None = None,
+    exclude: Scopes = None,
+    **options: Any,
+) -> Net:
+    """The net in a TensorFlow checkpoint, a `.pt` or `.safetensors` file, or `hf:owner/name`.
+
+    It is returned in eval mode. Every variable must be in the file, except those in the scopes
+    `exclude`, which get initial values. `weights` is `raw`, `ema`, or `auto` for the moving
+    averages if there are any. `options` are `create_model`'s.
+    """
+    return load_source(
+        open_source(path), model_name, weights, preprocessing, scope, exclude, **options
+    )
+
+
+def load_source(
+    source: Source,
+    model_name: str | None = None,
+    weights: str = "auto",
+    preprocessing: str | None = None,
+    scope: str | None = None,
+    exclude: Scopes = None,
+    **options: Any,
+) -> Net:
+    source = source.choosing(weights)
+    plan = plan_model(source, model_name, scope, preprocessing, options)
+    model = unfilled_model(plan.net, plan.preprocessing, plan.options)
+    variables = variables_of(model)
+    if excluded := in_scopes(variables, exclude, f"{model.scope}/", "exclude"):
+        model.reset_parameters()
+    match(without(variables, excluded), source, plan.prefix).fill(
+        model.name,
+        "Check the net's options. final_endpoint stops before layers that the file lacks, and "
+        "exclude leaves scopes at their initial values.",
+    )
+    model.global_step = source.global_step
+    if not any(
+        variable.key.split(".")[0] in model.stage_names[model.head_start :] for variable in excluded
+    ):
+        name_classes(model, source.card)
+    log.info("Loaded %s from %s", summary(model), source.title)
+    log.info("%s", plan.assumptions)
+    return model.eval()
+
+
+def name_classes(model: Net, card: Card | None) -> None:
+    if card and model.num_classes:
+        fits = card.labels and len(card.labels) == model.num_classes
+        model.labels, model.labels_offset = card.labels if fits else None, card.labels_offset
+
+
+def summary(model: Net) -> str:
+    return f"{model.name} with {model.num_classes or 'no'} classes"
+
+
+def unfilled_model(name: str, preprocessing: str | None, options: dict[str, Any]) -> Net:
+    model = Net(name, **options)
+    preprocessing = preprocessing or default_preprocessing(name, model.in_channels)
+    model.transform = Preprocessing(preprocessing, model.image_size, model.in_channels)
+    return model
+
+
+def default_preprocessing(name: str, channels: int) -> str:
+    """slim's, except that vgg's has no meaning without three colours."""
+    usual = ZOO[name].preprocessing
+    return "inception" if usual == "vgg" and channels != 3 else usual
+
+
+@dataclass(frozen=True)
+class Plan:
+    """How to build the net that a source fits."""
+
+    net: str
+    prefix: str
+    options: dict[str, Any]
+    preprocessing: str
+    assumptions: str
+
+
+def plan_model(
+    source: Source,
+    model_name: str | None,
+    scope: str | None,
+    preprocessing: str | None,
+    given: dict[str, Any],
+) -> Plan:
+    """What the variables do not show comes from `given`, else the file's description, else the
+    release that it is, else slim's default."""
+    card = source.card or Card()
+    name = model_name or card.net
+    found = recognise(source, name and canonical_name(name), scope)
+    options = {**found.options, **(card.options if card.net == found.net else {})}
+    given = {
+        key: value for key, value in given.items() if value is not None or key == "num_classes"
+    }
+    if custom := [key for key, value in (options | given).items() if value == CUSTOM]:
+        raise CheckpointError(
+            f"{source.title} was made with a custom {custom[0]}. Pass it to torchslim.load."
+        )
+    in_name = _SIZE_IN_RELEASE_NAME.search(Path(source.title).name)
+    size, size_origin = _first_known(
+        (given.get("image_size"), "as asked"),
+        (card.image_size, "stored with the weights"),
+        (found.options.get("image_size"), "judging by the variables' shapes"),
+        (in_name and int(in_name[1]), "the release's"),
+        (ZOO[found.net].image_size, "slim's default"),
+    )
+    channels = (options | given).get("in_channels", ZOO[found.net].in_channels)
+    preprocessing, origin = _first_known(
+        (preprocessing, "as asked"),
+        (card.preprocessing, "stored with the weights"),
+        (default_preprocessing(found.net, channels), "slim's default"),
+    )
+    if size != options.get("image_size", ZOO[found.net].image_size):
+        if kernel := Net(found.net, **options).aux_kernel_size:
+            options["aux_kernel_size"] = kernel  # The file's, whatever size the images now have.
+        options["image_size"] = size
+    assumptions = f"Preprocessing: {preprocessing} ({origin}) at {size} pixels ({size_origin})"
+    return Plan(found.net, found.prefix, options | given, preprocessing, assumptions)
+
+
+def _first_known(*candidates: tuple[Any, str]) -> tuple[Any, str]:
+    return next(candidate for candidate in candidates if candidate[0])

@@ -1,0 +1,96 @@
+"""Fills a module of the user's own from a TensorFlow checkpoint."""
+
+import logging
+from collections.abc import Callable, Mapping, Sequence
+
+from torch import nn
+
+from torchslim.errors import CheckpointError, listing
+from torchslim.io.files import PathLike
+from torchslim.weights.filling import Scopes, in_scopes, match, without
+from torchslim.weights.flatten import find_flattens
+from torchslim.weights.naming import Variable, variables_of
+from torchslim.weights.saving import unwrapped
+from torchslim.weights.source import Source, open_source
+
+log = logging.getLogger(__name__)
+
+Rename = Mapping[str, str] | Callable[[str], str] | None
+
+
+def restore(
+    module: nn.Module,
+    path: PathLike,
+    scope: str | None = None,
+    exclude: Scopes = None,
+    rename: Rename = None,
+    *,
+    weights: str = "auto",
+    input_shape: Sequence[int] | None = None,
+    flatten: Mapping[str, int] | None = None,
+) -> nn.Module:
+    """Fills `module`, whose layer `a.b` takes the variables of `<scope>/a/b`, and returns it.
+
+    `scope` is found by itself if only one fits. `exclude` names layers to leave as they are.
+    `rename` maps the module's layer names to the file's, as a dict of prefixes or a function.
+    A dense layer that reads a flattened map is reordered; `input_shape` or `flatten` settles
+    that where running the module does not.
+    """
+    source, inner = open_source(path).choosing(weights), unwrapped(module)
+    if flatten is None:
+        flatten = find_flattens(inner, input_shape)
+    variables = variables_of(inner, flatten)
+    top = f"{(scope or getattr(inner, 'scope', '')).strip('/')}/".lstrip("/")
+    variables = without(variables, in_scopes(variables, exclude, top, "exclude"))
+    renamed = _renamer(rename)
+    if scope is None and variables:
+        top = _only_prefix(source, variables, renamed)
+    matching = match(variables, source, lambda name: top + renamed(name))
+    # slim's batch norm has no gamma by default, which is the same as a gamma of one.
+    found_layers = {variable.path for variable, _ in matching.found}
+    unit = [v for v, _ in matching.missing if v.leaves == ("gamma",) and v.path in found_layers]
+    matching.missing = [pair for pair in matching.missing if without(pair[:1], unit)]
+    matching.fill(type(inner).__name__, "Adjust scope, rename or exclude, or the module's layers.")
+    for variable in unit:
+        nn.init.ones_(variable.tensor)
+    log.info("Restored %d variables from %s", len(matching.found), source.title)
+    return module
+
+
+def _renamer(rename: Rename) -> Callable[[str], str]:
+    if callable(rename):
+        return lambda name: "{}/{}".format(*_renamed_layer(rename, name)).lstrip("/")
+    table = {
+        old.replace(".", "/").strip("/"): new.strip("/") for old, new in (rename or {}).items()
+    }
+
+    def renamed(name: str) -> str:
+        for old in sorted(table, key=len, reverse=True):
+            if name == old or name.startswith(f"{old}/"):
+                return (table[old] + name[len(old) :]).lstrip("/")
+        return name
+
+    return renamed
+
+
+def _renamed_layer(rename: Callable[[str], str], name: str) -> tuple[str, str]:
+    layer, _, leaf = name.rpartition("/")
+    return rename(layer.replace("/", ".")).replace(".", "/"), leaf
+
+
+def _only_prefix(source: Source, variables: list[Variable], renamed: Callable[[str], str]) -> str:
+    endings = [f"/{renamed(variables[0].path + leaf)}" for leaf in variables[0].leaves]
+    prefixes = {
+        f"/{name}".removesuffix(ending[1:])[1:]
+        for name in source.variable_names()
+        for ending in endings
+        if f"/{name}".endswith(ending)
+    }
+    counts = {
+        prefix: len(match(variables, source, lambda name: prefix + renamed(name)).found)  # noqa: B023
+        for prefix in sorted(prefixes)
+    }
+    best = [prefix for prefix, count in counts.items() if count == max(counts.values())]
+    if len(best) > 1:
+        raise CheckpointError(f"{source.title} fits under {listing(best)}. Pass scope.")
+    return best[0] if best else ""

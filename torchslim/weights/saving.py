@@ -1,0 +1,111 @@
+"""Writes a model in the format that the path's suffix names."""
+
+import logging
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import nn
+
+from torchslim.data.preprocessing import Preprocessing
+from torchslim.errors import UsageError
+from torchslim.io import archive, state_file
+from torchslim.io.files import PathLike
+from torchslim.io.locate import prefix_of
+from torchslim.io.writing import write_bundle
+from torchslim.nets.net import AUX, Net, initialise
+from torchslim.weights.card import Card
+from torchslim.weights.flatten import find_flattens
+from torchslim.weights.naming import Variable, variables_of
+from torchslim.weights.source import STATE_SUFFIXES
+from torchslim.weights.state_files import write_state_file
+
+log = logging.getLogger(__name__)
+
+_OTHER_FORMATS = ".pb", ".onnx", ".tflite", ".h5", ".keras", ".npz", ".npy", *archive.SUFFIXES
+
+
+def save(
+    model: nn.Module,
+    path: PathLike,
+    *,
+    global_step: int | None = None,
+    input_shape: Sequence[int] | None = None,
+    flatten: Mapping[str, int] | None = None,
+) -> Path:
+    """Writes a TensorFlow V2 checkpoint, or by suffix a `.pt` or `.safetensors` state dict.
+
+    Returns the path to load it from. `input_shape` and `flatten` are as in `restore`.
+    """
+    model, target = unwrapped(model), destination(path)
+    card = card_of(model)
+    if global_step is not None:
+        card.global_step = global_step
+    if target.suffix.lower() in STATE_SUFFIXES:
+        write_state_file(target, model.state_dict(), card)
+        return target
+    flatten = find_flattens(model, input_shape) if flatten is None else flatten
+    variables = variables_of(model, flatten)
+    if isinstance(model, Net) and (head := _absent_aux_head(model)):
+        log.warning("slim's graph needs an auxiliary head, so the checkpoint gets an untrained one")
+        variables += head
+    write_bundle(target, model_arrays(model, variables, card.global_step), card.to_json())
+    state_file.announce(target)
+    return target
+
+
+def destination(path: PathLike) -> Path:
+    """A folder means `model.ckpt` in it."""
+    target = Path(path).expanduser()
+    if target.is_dir() or str(path).endswith(("/", "\\")):
+        return target / "model.ckpt"
+    if target.name.lower().endswith(_OTHER_FORMATS):
+        raise UsageError(f"Cannot save as {target.name}. End it in .ckpt, .pt or .safetensors.")
+    return prefix_of(target)
+
+
+def unwrapped(model: nn.Module) -> nn.Module:
+    """The module inside `torch.compile` and the data-parallel wrappers."""
+    if isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel):
+        return unwrapped(model.module)
+    return unwrapped(model.get_submodule("_orig_mod")) if "_orig_mod" in model._modules else model
+
+
+def top_scope(model: nn.Module) -> str:
+    return f"{model.scope}/" if isinstance(model, Net) else ""
+
+
+def card_of(model: nn.Module) -> Card:
+    if not isinstance(model, Net):
+        return Card()
+    card = Card(model.name, dict(model.options), labels=model.labels)
+    card.labels_offset, card.global_step = model.labels_offset, model.global_step
+    if isinstance(model.transform, Preprocessing):
+        card.preprocessing, card.image_size = model.transform.name, model.transform.size
+    return card
+
+
+def model_arrays(
+    model: nn.Module, variables: Sequence[Variable], global_step: int
+) -> Iterator[tuple[str, np.ndarray]]:
+    """One at a time, so that saving holds no second copy of the model."""
+    for variable in variables:
+        array = variable.read()
+        if isinstance(model, Net):  # slim's graphs are float32.
+            array = array.astype(np.float32, copy=False)
+        yield top_scope(model) + variable.name, array
+    yield "global_step", np.array(global_step, np.int64)
+
+
+def _absent_aux_head(model: Net) -> list[Variable]:
+    """The description keeps create_aux_logits=False, so torchslim never loads these back."""
+    if model.options.get("create_aux_logits", True):
+        return []
+    whole = Net(model.name, **{**model.options, "create_aux_logits": True})
+    if not whole.aux_fits(whole.image_size, whole.image_size):
+        return []
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(0)
+        initialise([whole.get_submodule(AUX)])
+    return [variable for variable in variables_of(whole) if variable.path.startswith(AUX)]
