@@ -1,0 +1,60 @@
+"""The commands. They parse and print; torch is imported only by those that need it."""
+
+import os
+import signal
+import sys
+from collections.abc import Sequence
+
+from torchslim import __version__
+from torchslim.cli import convert, dataset, evaluate, inspect, predict, training
+from torchslim.errors import TorchslimError, UsageError, suggestion
+from torchslim.notices import printable, showing_notices
+
+COMMANDS = {
+    "train": training,
+    "eval": evaluate,
+    "predict": predict,
+    "convert": convert,
+    "dataset": dataset,
+    "inspect": inspect,
+}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    name, *arguments = list(sys.argv[1:] if argv is None else argv) or ["--help"]
+    if name == "--version":
+        print(f"torchslim {__version__}")
+        return 0
+    if name in ("-h", "--help", "help"):
+        print(_overview())
+        return 0
+    try:
+        if name not in COMMANDS:
+            raise UsageError(f"There is no command {name!r}. {suggestion(name, COMMANDS)}")
+        with showing_notices(os.environ.get("RANK", "0") == "0"):
+            COMMANDS[name].run(arguments)
+    except BrokenPipeError:  # The reader of our output, such as `head`, has had enough.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 1
+    except (TorchslimError, OSError) as error:
+        print(printable(f"error: {error}"), file=sys.stderr)
+        return 2 if isinstance(error, UsageError) else 1
+    except KeyboardInterrupt as stop:
+        return 128 + (stop.args[0] if stop.args else signal.SIGINT)
+    return 0
+
+
+def train() -> int:
+    return main(["train", *sys.argv[1:]])
+
+
+def _overview() -> str:
+    lines = [f"  {name:<9}{module.__doc__}" for name, module in COMMANDS.items()]
+    return "\n".join(
+        [
+            "usage: torchslim COMMAND [flags]\n",
+            "TF-Slim's image classifiers in PyTorch.\n",
+            *lines,
+            "\n`torchslim COMMAND --help` lists its flags.",
+        ]
+    )

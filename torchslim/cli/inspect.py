@@ -1,0 +1,90 @@
+"""Describe a checkpoint or a dataset."""
+
+import math
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from torchslim.cli.flags import Flags
+from torchslim.cli.printing import show, show_table
+from torchslim.errors import listing
+from torchslim.io.locate import looks_like_checkpoint
+from torchslim.nets.registry import ZOO
+from torchslim.options import DataOptions, Options, option
+from torchslim.weights.anchors import find_anchors
+from torchslim.weights.source import HUB_PREFIX, STATE_SUFFIXES, Source, open_source, slot_of
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Showing(Options):
+    """What to show"""
+
+    check: bool = option(False, "read every variable, or decode every image, and name the bad ones")
+    variables: bool = option(False, "list a checkpoint's variables")
+    dataset_split_name: str | None = option(None, "only this split")
+    contact_sheet: str | None = option(None, "save samples with labels and boxes to this picture")
+    count: int = option(25, "samples on the sheet", at_least=1, at_most=1024)
+    preprocessing_name: str | None = option(None, "show them as this net or pipeline sees them")
+    image_size: int | None = option(None, "for that view (default: the net's)", at_least=1)
+    augment: bool = option(False, "make that view the training one")
+
+
+@dataclass(frozen=True, kw_only=True)
+class InspectSettings(DataOptions, _Showing):
+    pass
+
+
+def run(argv: Sequence[str]) -> None:
+    flags = Flags("inspect PATH [flags]", __doc__, argv)
+    flags.add_argument("path", metavar="PATH", help="a checkpoint, a run folder or a dataset")
+    flags.add_settings(InspectSettings)
+    given = flags.parse()
+    path, settings = given.pop("path"), InspectSettings.from_keywords(**given)
+    is_weights = path.startswith(HUB_PREFIX) or path.lower().endswith(STATE_SUFFIXES)
+    if is_weights or looks_like_checkpoint(Path(path).expanduser()):
+        _describe_checkpoint(open_source(path), settings)
+    else:
+        from torchslim.cli.inspect_data import describe_dataset
+
+        describe_dataset(path, settings)
+
+
+def _describe_checkpoint(source: Source, settings: InspectSettings) -> None:
+    entries, card, names = source.arrays.entries, source.card, source.variable_names()
+    values = sum(math.prod(source.shape(name) or ()) for name in names)
+    slots = Counter(filter(None, map(slot_of, entries)))
+    facts = {
+        "Checkpoint": source.title,
+        "Format": source.arrays.format,
+        "Net": "; ".join(_nets(source)) or "none under slim's names",
+        "Classes": card and card.labels and listing(card.labels, 12),
+        "Preprocessing": card
+        and card.preprocessing
+        and f"{card.preprocessing} at {card.image_size}",
+        "Step": str(source.global_step),
+        "Variables": f"{len(names):,} with {values:,} values",
+        "Scopes": listing(dict.fromkeys(name.split("/")[0] for name in names if "/" in name)),
+        "Optimizer slots": listing(f"{kind} ({count})" for kind, count in slots.items()),
+        "Moving averages": "yes, and taken by default" if source.has_averages else "no",
+    }
+    for title, fact in facts.items():
+        if fact:
+            show(f"{title + ':':<17}{fact}")
+    if settings.variables:
+        show()
+        rows = ([name, str(entry.dtype), str(list(entry.shape))] for name, entry in entries.items())
+        show_table(["name", "dtype", "shape"], rows)
+    if settings.check:
+        show(f"\nAll {sum(1 for _ in source.arrays.values())} arrays are whole.")
+
+
+def _nets(source: Source) -> list[str]:
+    """By name alone: building a net to compare shapes would import torch."""
+    own = source.card.net if source.card and source.card.net in ZOO else None
+    found = []
+    for anchor in find_anchors(source.variable_names(), own):
+        if own or anchor.has_slims_scope:
+            kernel = source.shape(f"{anchor.prefix}{ZOO[anchor.net].classifier}/weights")
+            found.append(f"{anchor.net} with {kernel[-1] if kernel else 'no'} classes")
+    return found

@@ -1,0 +1,92 @@
+"""The half of `inspect` that describes datasets."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from torchslim.cli.printing import show, show_table
+from torchslim.data import ImageDataset, Preprocessing
+from torchslim.data.opening import DataSource
+from torchslim.data.preprocessing import pipeline_name
+from torchslim.data.record_dataset import RecordDataset
+from torchslim.data.sheets import contact_sheet, label_text
+from torchslim.errors import DataError, listing
+from torchslim.io.files import atomic_write
+from torchslim.nets.registry import ZOO
+from torchslim.options import DataOptions
+
+if TYPE_CHECKING:
+    from torchslim.cli.inspect import InspectSettings
+
+_SIZE_SAMPLES, _MOST_ROWS = 100, 40
+
+
+def describe_dataset(path: str, settings: "InspectSettings") -> None:
+    source = DataSource(path, DataOptions(**settings.only(DataOptions)))
+    wanted = [settings.dataset_split_name] if settings.dataset_split_name else source.splits
+    datasets = [source.open(split) for split in wanted]
+    faults = [f for each in datasets if settings.check for f in each.find_bad_items().values()]
+    if faults:
+        raise DataError(f"{len(faults)} cannot be used:\n  " + listing(faults, 1000, "\n  "))
+    show(f"Dataset: {source.name}")
+    for dataset in datasets:
+        show(f"\n{dataset.split}: {len(dataset):,} images, {dataset.num_classes} classes")
+        show(f"  Layout: {dataset.layout}")
+        if isinstance(dataset, RecordDataset):
+            show(f"  Keys:   {listing(dataset.features.keys, 40)}")
+        show(f"  Sizes:  {_sizes(dataset)}")
+    _show_balance(datasets)
+    if settings.check:
+        show(f"\nAll {sum(map(len, datasets)):,} images are whole.")
+    if settings.contact_sheet:
+        first = next((each for each in datasets if each.split == "train"), datasets[0])
+        sheet, target = (
+            contact_sheet(first, settings.count, _view(first, settings)),
+            Path(settings.contact_sheet),
+        )
+        with atomic_write(target.expanduser()) as file:
+            sheet.save(file, "JPEG" if target.suffix.lower() in (".jpg", ".jpeg") else "PNG")
+        show(f"\nWrote {target}")
+
+
+def _sizes(dataset: ImageDataset) -> str:
+    indices = np.unique(np.linspace(0, len(dataset) - 1, _SIZE_SAMPLES).astype(int))
+    shapes = np.array([dataset.sample(index).pixels.shape for index in indices])
+    spans = zip(("height", "width", "channels"), shapes.min(0), shapes.max(0), strict=True)
+    words = (f"{axis} {low}" + f" to {high}" * int(high > low) for axis, low, high in spans)
+    return f"{', '.join(words)} (in {len(indices)} images)"
+
+
+def _show_balance(datasets: list[ImageDataset]) -> None:
+    names = next((each.class_names for each in datasets if each.class_names), None)
+    width = max(each.num_classes for each in datasets)
+    counts = np.array([np.bincount(each.counted_labels(), minlength=width) for each in datasets]).T
+    labels = [
+        n for n in range(len(counts)) if counts[n].any() or (names and names[n : n + 1] != [""])
+    ]
+    if len(labels) > _MOST_ROWS:
+        show(f"\nThe smallest and largest of {len(labels):,} classes:")
+        labels.sort(key=lambda label: counts[label].sum())
+        labels = labels[:10] + labels[-10:]
+    if labels:
+        show()
+        rows = ([n, label_text(names, n), *counts[n].tolist()] for n in labels)
+        show_table(
+            [
+                "id",
+                "boxes of" if datasets[0].is_detection else "class",
+                *(each.split for each in datasets),
+            ],
+            rows,
+        )
+
+
+def _view(dataset: ImageDataset, settings: "InspectSettings") -> Preprocessing | None:
+    if not (settings.preprocessing_name or settings.augment):
+        return None
+    name = settings.preprocessing_name or "inception"
+    like = ZOO.get(name) or next(a for a in ZOO.values() if a.preprocessing == pipeline_name(name))
+    channels = dataset.sample(0).pixels.shape[2]
+    size = settings.image_size or like.image_size
+    return Preprocessing(name, size, 3 if channels == 1 else channels, settings.augment)

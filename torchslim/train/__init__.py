@@ -1,0 +1,1 @@
+"""Fine-tuning and evaluation. `settings` lists their flags without importing torch."""

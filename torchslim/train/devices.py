@@ -1,0 +1,99 @@
+"""Where the arithmetic runs, and in which precision."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import nn
+
+from torchslim.errors import TrainingError, UsageError
+from torchslim.nets.net import Net
+
+
+def core_count() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def choose_device(on_cpu: bool, local_rank: int = 0, local_count: int = 1) -> torch.device:
+    if on_cpu or not torch.cuda.is_available():
+        return torch.device("cpu")
+    if local_count > torch.cuda.device_count():
+        raise UsageError(
+            f"{local_count} clones need as many GPUs, and there are {torch.cuda.device_count()}. "
+            "Lower --num_clones, or pass --clone_on_cpu."
+        )
+    return torch.device("cuda", local_rank if local_count > 1 else torch.cuda.current_device())
+
+
+def autocast_dtype(precision: str, device: torch.device) -> torch.dtype | None:
+    if precision == "auto":
+        fast = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+        return torch.bfloat16 if fast else None
+    return {"float32": None, "bf16": torch.bfloat16, "fp16": torch.float16}[precision]
+
+
+def memory_format(model: nn.Module) -> torch.memory_format:
+    """A user's module may call `view`, which channels-last tensors break."""
+    return torch.channels_last if isinstance(model, Net) else torch.preserve_format
+
+
+@contextmanager
+def placed(model: nn.Module, device: torch.device) -> Iterator[None]:
+    """Puts the model on `device` in its fastest layout, and afterwards back as it was."""
+    home = next((tensor.device for tensor in model.state_dict().values()), device)
+    model.to(device, memory_format=memory_format(model))  # type: ignore[call-overload]
+    try:
+        yield
+    finally:
+        layout = torch.contiguous_format if isinstance(model, Net) else torch.preserve_format
+        model.to(home, memory_format=layout)  # type: ignore[call-overload]
+
+
+@contextmanager
+def evaluating(model: nn.Module) -> Iterator[None]:
+    """Eval mode, no gradients and full float32. Each layer gets its own mode back."""
+    modes = {layer: layer.training for layer in model.modules()}
+    model.eval()
+    try:
+        with torch.no_grad(), full_float32():
+            yield
+    finally:
+        for layer, training in modes.items():
+            layer.training = training
+
+
+def generator_of(device: torch.device) -> torch.Generator:
+    on_gpu = device.type == "cuda"
+    return torch.cuda.default_generators[device.index] if on_gpu else torch.default_generator
+
+
+@contextmanager
+def overriding(owner: Any, name: str, value: Any) -> Iterator[None]:
+    before = getattr(owner, name)
+    setattr(owner, name, value)
+    try:
+        yield
+    finally:
+        setattr(owner, name, before)
+
+
+@contextmanager
+def full_float32() -> Iterator[None]:
+    """cuDNN rounds float32 to TF32 by default, which breaks agreement with TensorFlow."""
+    with (
+        overriding(torch.backends.cudnn.conv, "fp32_precision", "ieee"),  # type: ignore[attr-defined]
+        overriding(torch.backends.cuda.matmul, "fp32_precision", "ieee"),
+    ):
+        yield
+
+
+@contextmanager
+def explaining_memory(cure: str) -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        if isinstance(error, torch.OutOfMemoryError) or "can't allocate memory" in str(error):
+            raise TrainingError(f"Out of memory. {cure}") from error
+        raise

@@ -1,0 +1,111 @@
+"""`fit`, the one function that trains."""
+
+import logging
+import os
+import random
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from torchslim.errors import UsageError
+from torchslim.nets.net import Net
+from torchslim.train.clones import run_on_clones
+from torchslim.train.job import prepared
+from torchslim.train.loop import Trainer
+from torchslim.train.ranks import Ranks
+from torchslim.train.recipe import Loss
+from torchslim.train.scores import Scores
+from torchslim.train.settings import TrainSettings
+from torchslim.weights.saving import unwrapped
+
+log = logging.getLogger(__name__)
+
+
+@dataclass
+class Trained:
+    model: nn.Module
+    """In eval mode, with the weights that were scored."""
+    checkpoint: Path
+    step: int
+    scores: Scores | None
+    """On the validation data, if there is any."""
+    best_checkpoint: Path | None
+
+
+def fit(
+    model: nn.Module | None = None,
+    data: Any = None,
+    validation: Any = None,
+    *,
+    loss: Loss | None = None,
+    **settings: Any,
+) -> Trained:
+    """Trains any module, or the net of `ckpt=` or `model_name=`, and saves TensorFlow checkpoints.
+
+    `data` and `validation` are paths or map-style datasets of (input, target). `loss(output,
+    target)` replaces the cross-entropy. `settings` are the flags of `torchslim train`.
+    The run resumes if `train_dir` holds one.
+    """
+    if isinstance(model, str | os.PathLike):
+        model, settings["ckpt"] = None, model
+    if isinstance(data, str | os.PathLike):
+        data, settings["data"] = None, data
+    if isinstance(validation, str | os.PathLike):
+        validation, settings["validation_data"] = None, validation
+    chosen = TrainSettings.from_keywords(**settings)
+    if data is None and chosen.data is None:
+        raise UsageError("Give the images to train on with --data.")
+    if loss and (chosen.class_weights or chosen.label_smoothing):
+        raise UsageError("class_weights and label_smoothing belong to the default loss, not yours.")
+    trained = run_on_clones(partial(_train, model, data, validation, loss, chosen), chosen)
+    if model is not None and trained.model is not unwrapped(model):  # The clones trained copies.
+        _take_over(unwrapped(model), trained.model)
+        trained.model = unwrapped(model).eval()
+    return trained
+
+
+def _train(
+    model: nn.Module | None,
+    data: Any,
+    validation: Any,
+    loss: Loss | None,
+    settings: TrainSettings,
+    ranks: Ranks,
+) -> Trained:
+    with (
+        _keeping_random_state(ranks.device),
+        prepared(model, data, validation, settings, ranks, classifies=loss is None) as job,
+    ):
+        trainer = Trainer(job, loss, ranks)
+        step = trainer.run()
+    if isinstance(job.model, Net):
+        job.model.global_step = step
+    best = job.folder.best and job.folder.prefix(job.folder.best[0])
+    return Trained(job.model.eval(), job.folder.prefix(step), step, trainer.scores, best)
+
+
+@contextmanager
+def _keeping_random_state(device: torch.device) -> Iterator[None]:
+    python_state, numpy_state = random.getstate(), np.random.get_state()
+    try:
+        with torch.random.fork_rng([device] if device.type == "cuda" else []):
+            yield
+    finally:
+        random.setstate(python_state)
+        np.random.set_state(numpy_state)
+
+
+def _take_over(model: nn.Module, trained: nn.Module) -> None:
+    if isinstance(model, Net) and isinstance(trained, Net):
+        if model.num_classes != trained.num_classes:
+            model.reset_classifier(trained.num_classes)
+        model.labels, model.labels_offset = trained.labels, trained.labels_offset
+        model.global_step = trained.global_step
+    model.load_state_dict(trained.state_dict())

@@ -1,0 +1,213 @@
+"""slim's seven optimizers, with TensorFlow's update rules, defaults and slot names.
+
+Each state entry is named as TensorFlow names the slot: `<variable>/RMSProp_1` is
+`optimizer.state[parameter]["RMSProp_1"]`.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.optim.optimizer import ParamsT
+
+Group = dict[str, Any]
+Tensors = list[Tensor]
+
+
+class SlotOptimizer(torch.optim.Optimizer):
+    """Updates all of a group's parameters at once, with PyTorch's multi-tensor operations."""
+
+    scalars: tuple[str, ...] = ()
+    """Entries of a group that TensorFlow saves as variables of their own."""
+
+    def initial_slots(self, group: Group) -> dict[str, float]:
+        return {}
+
+    def update(self, group: Group, weights: Tensors, grads: Tensors, *slots: Any) -> None:
+        raise NotImplementedError
+
+    def slots_of(self, parameter: Tensor, group: Group) -> dict[str, Tensor]:
+        state = self.state[parameter]
+        if not state:
+            for name, value in self.initial_slots(group).items():
+                state[name] = torch.full_like(parameter, value)
+        return state
+
+    @torch.no_grad()
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        with torch.enable_grad():
+            loss = closure() if closure else None
+        for group in self.param_groups:
+            if weights := [weight for weight in group["params"] if weight.grad is not None]:
+                states = [self.slots_of(weight, group) for weight in weights]
+                slots = ([state[name] for state in states] for name in self.initial_slots(group))
+                self.update(group, weights, [weight.grad.to_dense() for weight in weights], *slots)
+        return loss
+
+
+def _average_squares(averages: Tensors, values: Tensors, decay: float) -> None:
+    torch._foreach_mul_(averages, decay)
+    torch._foreach_addcmul_(averages, values, values, 1 - decay)
+
+
+def _root(values: Tensors, epsilon: float) -> Tensors:
+    roots = list(torch._foreach_add(values, epsilon))
+    torch._foreach_sqrt_(roots)
+    return roots
+
+
+class SGD(SlotOptimizer):
+    """`tf.train.GradientDescentOptimizer`."""
+
+    def __init__(self, params: ParamsT, lr: float = 0.01) -> None:
+        super().__init__(params, {"lr": lr})
+
+    def update(self, group: Group, weights: Tensors, grads: Tensors, *slots: Any) -> None:
+        torch._foreach_add_(weights, grads, alpha=-group["lr"])
+
+
+class Momentum(SlotOptimizer):
+    """`tf.train.MomentumOptimizer`."""
+
+    def __init__(self, params: ParamsT, lr: float = 0.01, momentum: float = 0.9) -> None:
+        super().__init__(params, {"lr": lr, "momentum": momentum})
+
+    def initial_slots(self, group: Group) -> dict[str, float]:
+        return {"Momentum": 0}
+
+    def update(self, group: Group, weights: Tensors, grads: Tensors, *slots: Any) -> None:
+        (velocities,) = slots
+        torch._foreach_mul_(velocities, group["momentum"])
+        torch._foreach_add_(velocities, grads)
+        torch._foreach_add_(weights, velocities, alpha=-group["lr"])
+
+
+class RMSProp(SlotOptimizer):
+    """Unlike PyTorch's, the mean square starts at 1, epsilon is inside the root, and the rate is
+    inside the momentum."""
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float = 0.01,
+        decay: float = 0.9,
+        momentum: float = 0.9,
+        epsilon: float = 1.0,
+    ) -> None:
+        super().__init__(params, {"lr": lr, "decay": decay, "momentum": momentum, "eps": epsilon})
+
+    def initial_slots(self, group: Group) -> dict[str, float]:
+        return {"RMSProp": 1, "RMSProp_1": 0}
+
+    def update(self, group: Group, weights: Tensors, grads: Tensors, *slots: Any) -> None:
+        squares, moves = slots
+        _average_squares(squares, grads, group["decay"])
+        torch._foreach_mul_(moves, group["momentum"])
+        torch._foreach_addcdiv_(moves, grads, _root(squares, group["eps"]), group["lr"])
+        torch._foreach_sub_(weights, moves)
+
+
+class Adam(SlotOptimizer):
+    """Unlike PyTorch's, epsilon joins the root before the bias correction."""
+
+    scalars = "beta1_power", "beta2_power"
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float = 0.01,
+        beta1: float = 0.9,
+        beta2: float = 0.999,
+        epsilon: float = 1.0,
+    ) -> None:
+        # In float32, as TensorFlow has them: 1 - beta2 differs in its fifth digit otherwise.
+        betas = {"beta1": float(np.float32(beta1)), "beta2": float(np.float32(beta2))}
+        powers = {f"{name}_power": beta for name, beta in betas.items()}
+        super().__init__(params, {"lr": lr, "eps": epsilon, **betas, **powers})
+
+    def initial_slots(self, group: Group) -> dict[str, float]:
+        return {"Adam": 0, "Adam_1": 0}
+
+    def update(self, group: Group, weights: Tensors, grads: Tensors, *slots: Any) -> None:
+        means, squares = slots
+        torch._foreach_lerp_(means, grads, 1 - group["beta1"])
+        _average_squares(squares, grads, group["beta2"])
+        roots = torch._foreach_sqrt(squares)
+        torch._foreach_add_(roots, group["eps"])
+        rate = group["lr"] * math.sqrt(1 - group["beta2_power"]) / (1 - group["beta1_power"])
+        torch._foreach_addcdiv_(weights, means, roots, -rate)
+        for beta in "beta1", "beta2":
+            group[f"{beta}_power"] = float(np.float32(group[f"{beta}_power"] * group[beta]))
+
+
+class Adagrad(SlotOptimizer):
+    """Unlike PyTorch's, it has no epsilon and its accumulator starts above zero."""
+
+    def __init__(self, params: ParamsT, lr: float = 0.01, initial_accumulator: float = 0.1) -> None:
+        super().__init__(params, {"lr": lr, "initial_accumulator": initial_accumulator})
+
+    def initial_slots(self, group: Group) -> dict[str, float]:
+        return {"Adagrad": group["initial_accumulator"]}
+
+    def update(self, group: Group, weights: Tensors, grads: Tensors, *slots: Any) -> None:
+        (squares,) = slots
+        torch._foreach_addcmul_(squares, grads, grads)
+        torch._foreach_addcdiv_(weights, grads, torch._foreach_sqrt(squares), -group["lr"])
+
+
+class Adadelta(SlotOptimizer):
+    """`tf.train.AdadeltaOptimizer`."""
+
+    def __init__(
+        self, params: ParamsT, lr: float = 0.01, rho: float = 0.95, epsilon: float = 1.0
+    ) -> None:
+        super().__init__(params, {"lr": lr, "rho": rho, "eps": epsilon})
+
+    def initial_slots(self, group: Group) -> dict[str, float]:
+        return {"Adadelta": 0, "Adadelta_1": 0}
+
+    def update(self, group: Group, weights: Tensors, grads: Tensors, *slots: Any) -> None:
+        squares, move_squares = slots
+        _average_squares(squares, grads, group["rho"])
+        moves = _root(move_squares, group["eps"])
+        torch._foreach_div_(moves, _root(squares, group["eps"]))
+        torch._foreach_mul_(moves, grads)
+        _average_squares(move_squares, moves, group["rho"])
+        torch._foreach_add_(weights, moves, alpha=-group["lr"])
+
+
+class Ftrl(SlotOptimizer):
+    """`tf.train.FtrlOptimizer`. It rebuilds weights from its slots, so it erases a warm start."""
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float = 0.01,
+        power: float = -0.5,
+        initial_accumulator: float = 0.1,
+        l1: float = 0.0,
+        l2: float = 0.0,
+    ) -> None:
+        defaults = {"power": power, "initial_accumulator": initial_accumulator, "l1": l1, "l2": l2}
+        super().__init__(params, {"lr": lr, **defaults})
+
+    def initial_slots(self, group: Group) -> dict[str, float]:
+        return {"Ftrl": group["initial_accumulator"], "Ftrl_1": 0}
+
+    def update(self, group: Group, weights: Tensors, grads: Tensors, *slots: Any) -> None:
+        (squares, linears), rate, l1 = slots, group["lr"], group["l1"]
+        if rate == 0:  # The first step of a warm-up; the rule divides by the rate.
+            return
+        before = torch._foreach_pow(squares, -group["power"])
+        torch._foreach_addcmul_(squares, grads, grads)
+        after = torch._foreach_pow(squares, -group["power"])
+        torch._foreach_add_(linears, grads)
+        torch._foreach_addcmul_(linears, torch._foreach_sub(after, before), weights, -1 / rate)
+        shrunk = torch._foreach_clamp_max(torch._foreach_clamp_min(linears, -l1), l1)
+        torch._foreach_sub_(shrunk, linears)
+        torch._foreach_div_(after, rate)
+        torch._foreach_add_(after, 2 * group["l2"])
+        torch._foreach_copy_(weights, torch._foreach_div(shrunk, after))

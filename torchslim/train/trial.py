@@ -1,0 +1,39 @@
+"""A short run on generated images, to show that a checkpoint loads, trains and saves."""
+
+import itertools
+import logging
+import shlex
+from pathlib import Path
+from typing import Any
+
+from torchslim.data.trial import write_trial_dataset
+from torchslim.errors import UsageError
+from torchslim.train.launch import Trained, fit
+from torchslim.train.ranks import is_launched
+from torchslim.train.settings import TrainSettings
+from torchslim.train.warm_start import plan_from
+from torchslim.weights.source import open_source
+
+log = logging.getLogger(__name__)
+
+_DEFAULTS = {"max_number_of_steps": 30, "batch_size": 16}
+
+
+def run_trial(**given: Any) -> Trained:
+    settings = TrainSettings.from_keywords(**given)
+    if not settings.ckpt or is_launched():
+        raise UsageError("Give the images with --data, and the weights to start from with --ckpt.")
+    net = plan_from(open_source(settings.ckpt), settings).net
+    parent = Path(settings.train_dir or "runs").expanduser()
+    folders = (parent / f"trial-{net}-{number}" for number in itertools.count(1))
+    folder = next(folder for folder in folders if not folder.exists())
+    log.warning("No --data was given, so this is only a TRIAL on generated shapes, in %s", folder)
+    write_trial_dataset(folder / "data")
+    elsewhere = {"data": folder / "data", "train_dir": folder, "dataset_split_name": None}
+    trained = fit(**{**_DEFAULTS, **given, **elsewhere})
+    log.warning(
+        "That was a trial. For your own TFRecords or class folders, run:\n"
+        "  torchslim-train --ckpt %s --data PATH",
+        shlex.quote(settings.ckpt),
+    )
+    return trained
