@@ -61,7 +61,8 @@ def _checked(field: dataclasses.Field, value: Any) -> Any:
         value = os.fspath(value)
     elif kind is str and isinstance(value, list | tuple):
         value = ",".join(map(str, value))
-    if not isinstance(value, int | float if kind is float else kind):
+    accepted: Any = int | float if kind is float else kind
+    if not isinstance(value, accepted):
         raise UsageError(f"{flag} takes a {kind.__name__}, not {value!r}.")
     if about.choices:
         if value.lower() not in about.choices:

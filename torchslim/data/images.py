@@ -2,6 +2,7 @@
 
 import io
 import os
+import re
 from pathlib import Path
 
 import numpy as np
@@ -30,6 +31,7 @@ MAX_PIXELS = 150_000_000
 # Some of Pillow's other formats start outside programs.
 _FORMATS = "JPEG", "PNG", "BMP", "GIF", "WEBP", "TIFF", "PPM"
 _JPEG, _PNG = b"\xff\xd8\xff", b"\x89PNG"
+_SEGMENT = re.compile(rb"\xff([\xc0-\xfe])(..)", re.DOTALL)  # A marker and a length.
 _PILLOW_ERRORS = OSError, ValueError, SyntaxError, EOFError, Image.DecompressionBombError
 
 
@@ -103,10 +105,19 @@ def decode(data: bytes) -> np.ndarray:
         raise BadImage(f"the image is damaged or cut short ({error})") from error
     if data.startswith(_JPEG):
         try:  # It is whole, so libjpeg only warned, as it does of stray bytes. TensorFlow goes on.
-            return _decode_jpeg(data, strict=False)
+            return _decode_jpeg(_tidy_header(data), strict=False)
         except (ValueError, KeyError):
             pass
     return _from_pillow(image)
+
+
+def _tidy_header(jpeg: bytes) -> bytes:
+    """Without bytes between its segments, which simplejpeg refuses even when lenient."""
+    segments, position = [jpeg[:2]], 2
+    while (marker := _SEGMENT.search(jpeg, position)) and marker[1] != b"\xda":
+        position = marker.end(1) + max(int.from_bytes(marker[2], "big"), 2)
+        segments.append(jpeg[marker.start() : position])
+    return b"".join(segments) + jpeg[marker.start() if marker else position :]
 
 
 def _decode_jpeg(data: bytes, strict: bool) -> np.ndarray:

@@ -58,11 +58,12 @@ class RawPixels:
         size = (
             _words(self.shape) if self.shape else "sized by " + ", ".join(self.size_keys.values())
         )
-        return "raw {} pixels from {:g} to {:g}, {}".format(self.dtype, *self.pixel_range, size)
+        low, high = self.pixel_range
+        return f"raw {self.dtype} pixels from {low:g} to {high:g}, {size}"
 
 
 def size_keys_of(features: Features) -> dict[str, str]:
-    found = {}
+    found: dict[str, str] = {}
     for key in sorted(features, key=lambda key: (not key.startswith("image"), len(key), key)):
         word = re.split(r"[/_ ]", key.lower())[-1]
         for role, words in _SIZE_WORDS.items():
@@ -147,7 +148,7 @@ def _plausible(values: np.ndarray) -> bool:
         return False
     if values.dtype.kind == "i":
         return bool(values.min() >= 0 and values.max() <= 255)
-    if values.dtype == np.float32 and not values[::2].any():
+    if values.dtype == np.float32 and not values[::2].view(np.uint32).any():
         return False  # Whole numbers in float64 look like this.
     return bool(np.all(sizes < 1e6) and np.mean(sizes < 1e-9) < 0.001)
 

@@ -112,9 +112,10 @@ class IndexBuilder:
             return [*enumerate(labels)] if self._options.crop_boxes else [(WHOLE_IMAGE, NO_LABEL)]
         if key is None:
             return [(WHOLE_IMAGE, NO_LABEL)]
-        label = stored_label(values_of(features, key), key)
-        if isinstance(label, bytes):
-            return [(WHOLE_IMAGE, self._byte_labels.setdefault(label, len(self._byte_labels)))]
+        stored = stored_label(values_of(features, key), key)
+        if isinstance(stored, bytes):
+            return [(WHOLE_IMAGE, self._byte_labels.setdefault(stored, len(self._byte_labels)))]
+        label = stored
         if label not in index.names and keys.TEXT_KEY in features:
             index.names[label] = b"".join(values_of(features, keys.TEXT_KEY)).decode(
                 errors="replace"

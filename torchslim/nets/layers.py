@@ -77,7 +77,7 @@ class BatchNorm(nn.BatchNorm2d, Layer):
             return x * scale.view(-1, 1, 1) * 0 + self.bias.view(-1, 1, 1)
         return F.batch_norm(x, mean, variance, scale, self.bias, self.training, momentum, self.eps)
 
-    def _load_from_state_dict(self, *arguments: Any) -> None:  # type: ignore[override]
+    def _load_from_state_dict(self, *arguments: Any) -> None:
         nn.Module._load_from_state_dict(self, *arguments)  # The parent would add a counter.
 
 
@@ -86,7 +86,7 @@ class Weighted(Layer):
 
     style: Style | None = None
     weight: Tensor
-    bias: Tensor | None
+    bias: Any
 
     def adopt(self, style: Style) -> None:
         self.style = style

@@ -95,7 +95,7 @@ class Net(nn.Module):
     @property
     def aux_kernel_size(self) -> tuple[int, ...] | None:
         """Of the auxiliary head's second convolution, which follows the image size."""
-        layers = self.get_submodule(AUX).named_children() if self.aux_source else ()
+        layers: Any = self.get_submodule(AUX).named_children() if self.aux_source else ()
         return next((tuple(m.kernel_size) for n, m in layers if n.startswith("Conv2d_2a")), None)
 
     def forward(self, images: Tensor, aux: bool = False) -> Any:

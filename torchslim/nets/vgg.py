@@ -35,9 +35,9 @@ def describe(
         bp.conv(style, "fc7", 1, 4096).tap(f"{scope}/fc7"),
         *([bp.mean_pool().tap()] if global_pool else []),
     ]
-    *head, last = [
+    head = [
         bp.dropout("dropout7", dropout_keep_prob),
         bp.conv(bp.linear(style), "fc8", 1, num_classes),
         *bp.squeeze(spatial_squeeze),
     ]
-    return Blueprint(body, neck, [*head, last.tap(f"{scope}/fc8")], predictions="")
+    return Blueprint(body, neck, [*head[:-1], head[-1].tap(f"{scope}/fc8")], predictions="")

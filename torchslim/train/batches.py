@@ -99,7 +99,7 @@ def batches(
     on_gpu, cores = ranks.device.type == "cuda", core_count() // ranks.local_count
     if workers is None:  # On a CPU the net needs the cores more.
         workers = min(max(cores - 1, 1), 12) if on_gpu else min(cores // 4, 4)
-    loader = DataLoader(
+    loader: DataLoader = DataLoader(
         examples,  # type: ignore[arg-type]
         batch_size=None,
         sampler=draws,

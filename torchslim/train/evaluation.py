@@ -87,7 +87,9 @@ def _evaluate(
     elif loss is None:
         classes = Classes(output_width(model, sample_batch(data, preprocessing, model)))
     examples = examples_for(data, preprocessing, classes, s.labels_offset)
-    names = classes and (classes.names or _names_from_data(data, examples.outputs, classes.count))
+    names = None
+    if classes:
+        names = classes.names or _names_from_data(data, examples.outputs, classes.count)
     limit = s.max_num_batches and s.max_num_batches * s.batch_size
     with devices.explaining_memory("Lower --batch_size."), devices.placed(model, ranks.device):
         scores = score(model, examples, names, s.batch_size, s.num_workers, ranks, loss, limit)

@@ -97,7 +97,8 @@ def _open_data(data: Any, validation: Any, settings: TrainSettings) -> tuple[Any
         if validation is None and wants_scores and (split := held_out(others)):
             validation = source.open(split)
             if validation.labels.max() < 0:
-                validation = log.info("The %s split has no labels, so it is not scored", split)
+                log.info("The %s split has no labels, so it is not scored", split)
+                validation = None
     for each in filter(lambda each: isinstance(each, ImageDataset), (data, validation)):
         log.info("%s, %s: %d images (%s)", each.name, each.split, len(each), each.layout)
     if not hasattr(data, "__getitem__") or not len(data):
@@ -186,7 +187,7 @@ def _complete(
     position = _position(start, resumed, len(data), settings)
     card = card_of(model)
     if classes := start.classes:
-        card.labels, card.labels_offset = classes.names and list(classes.names), classes.offset
+        card.labels, card.labels_offset = list(classes.names or ()) or None, classes.offset
         if isinstance(model, Net):
             model.labels, model.labels_offset = card.labels, card.labels_offset
     if preprocessing:
@@ -267,8 +268,8 @@ def _trainable(
     if not chosen:
         raise UsageError("There is nothing to train. Check --trainable_scopes.")
     random = [v for v in without(start.untrained, chosen + idle) if v.tensor.requires_grad]
-    if scopes := dict.fromkeys(variable.key.split(".")[0] for variable in random):
-        log.warning("Neither restored nor trained, so left at random values: %s", listing(scopes))
+    if layers := dict.fromkeys(variable.key.split(".")[0] for variable in random):
+        log.warning("Neither restored nor trained, so left at random values: %s", listing(layers))
     return {variable.key for variable in chosen}
 
 

@@ -206,6 +206,7 @@ class Trainer:
         device, job = self.ranks.device, self.job
         self._check_labels(batch[1])
         images, targets = batches.to_device(batch, device, devices.memory_format(self.model))
+        self.last_batch = images, targets
         self.monitor.summarise(self.state, images, batch[1])
         turn = (part * self.ranks.count + self.ranks.rank) * self.settings.batch_size
         seed = batches.seed_for(
@@ -272,7 +273,9 @@ class Trainer:
 
     def _save(self, validating: bool) -> None:
         state, folder = self.state, self.job.folder
-        (diverged,) = self.ranks.any(not (state.is_finite() and self.loss_sum.isfinite()))  # Syncs.
+        with devices.evaluating(self.model):  # Weights can be finite, yet too large to use.
+            loss = self.loss_sum + self.loss(self.model(self.last_batch[0]), self.last_batch[1])
+        (diverged,) = self.ranks.any(not (loss.isfinite() and state.is_finite()))  # Syncs.
         self._require(not diverged)
         if self.ranks.is_chief:
             folder.save(state.step, state.arrays(), state.described(self.job.card))

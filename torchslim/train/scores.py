@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 from tqdm import tqdm
 
+from torchslim.data.sheets import label_text
 from torchslim.errors import DataError
 from torchslim.train import batches, devices
 from torchslim.train.batches import Examples
@@ -112,7 +113,7 @@ def score(
         *ranks.gather((torch.cat(rows).numpy(), loss_sum, width)), strict=True
     )
     labels, predictions, confidences, places = np.concatenate(parts).T
-    names = [(class_names and class_names[n]) or str(n) for n in range(max(widths))]
+    names = [label_text(class_names, n) for n in range(max(widths))]
     return Scores(
         count,
         sum(loss_sums) / count if loss else None,

@@ -12,6 +12,7 @@ from torchslim.nets.net import AUX, Net
 from torchslim.nets.registry import ZOO
 from torchslim.train.classes import Classes, classes_for_training, require_labels, same_classes
 from torchslim.train.settings import TrainSettings
+from torchslim.weights.card import Card
 from torchslim.weights.filling import in_scopes, match, without
 from torchslim.weights.loading import Plan, plan_model, summary, unfilled_model
 from torchslim.weights.naming import Variable, variables_of
@@ -135,10 +136,10 @@ def require_same_classes(classes: Classes, known: Classes | None, source: Source
 
 def known_classes(source: Source, plan: Plan) -> Classes | None:
     kernel = source.shape(f"{plan.prefix}{ZOO[plan.net].classifier}/weights")
-    card = source.card
+    card = source.card or Card()
     if kernel is None:
         return None
-    return Classes(kernel[-1], card and card.labels, card.labels_offset if card else 0)
+    return Classes(kernel[-1], card.labels, card.labels_offset)
 
 
 def classes_of(

@@ -84,14 +84,12 @@ class _InputRecorder:
 
 def _channels(name: str, values: Tensor) -> int:
     """Zero where the order needs no change: no flatten, one channel, or channels last."""
-    size = len(values)
-    same = torch.isclose(values, values[0], rtol=1e-6, atol=0)
-    if same.all() or len(values.unique()) > 0.9 * size:
+    size, distinct = len(values), len(values.unique())
+    if torch.allclose(values, values[0], rtol=1e-6, atol=0) or distinct > 0.9 * size:
         return 0
     for count in (n for n in range(2, size) if size % n == 0):
-        last, first = values.view(-1, count), values.view(count, -1)
-        if torch.allclose(last, last[:1], rtol=1e-6, atol=0):
-            return 0
-        if torch.allclose(first, first[:, :1], rtol=1e-6, atol=0):
-            return count
+        for channels, grid in (0, values.view(-1, count)), (count, values.view(count, -1).T):
+            one_value_each = torch.allclose(grid, grid[:1], rtol=1e-6, atol=0)
+            if one_value_each and len(grid[0].unique()) > 0.9 * count:
+                return channels
     raise UsageError(f"Cannot tell in which order {name} reads its feature map. {_CURE}")

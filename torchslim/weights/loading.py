@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from torchslim.data.preprocessing import Preprocessing
+from torchslim.data.preprocessing import Preprocessing, pipeline_name
 from torchslim.errors import CheckpointError
 from torchslim.io.files import PathLike
 from torchslim.nets.net import Net
@@ -152,6 +152,7 @@ def plan_model(
         (card.preprocessing, "stored with the weights"),
         (default_preprocessing(found.net, channels), "slim's default"),
     )
+    preprocessing = pipeline_name(preprocessing)
     if size != options.get("image_size", ZOO[found.net].image_size):
         if kernel := Net(found.net, **options).aux_kernel_size:
             options["aux_kernel_size"] = kernel  # The file's, whatever size the images now have.

@@ -16,7 +16,7 @@ _KERNELS = nn.Linear, nn.modules.conv._ConvNd
 _NORMS = nn.modules.batchnorm._NormBase, nn.LayerNorm, nn.GroupNorm
 
 # For each kind of layer, each attribute's name in slim, then what else TensorFlow calls it.
-LEAVES = {
+LEAVES: dict[str, dict[str, tuple[str, ...]]] = {
     "kernel": {
         "weight": ("weights", "kernel", "weight", "W", "w"),
         "bias": ("biases", "bias", "b"),

@@ -1,0 +1,67 @@
+import os
+from pathlib import Path
+
+import pytest
+import torch
+from goldens import fill_synthetic
+from helpers import write_class_folders
+from hypothesis import settings
+
+import torchslim
+from torchslim.cli import main
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
+settings.load_profile("seeded")
+
+if "PYTEST_XDIST_WORKER" in os.environ:
+    torch.set_num_threads(1)
+    os.environ["OMP_NUM_THREADS"] = "1"
+
+
+@pytest.fixture(autouse=True)
+def own_folders(tmp_path, tmp_path_factory, monkeypatch):
+    monkeypatch.setenv("TORCHSLIM_CACHE", str(tmp_path_factory.mktemp("cache")))
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture(scope="session")
+def real_data():
+    """Checkpoints, records and photos that other people wrote. They are not in the repository."""
+    if not os.environ.get("TORCHSLIM_TEST_DATA"):
+        pytest.skip("TORCHSLIM_TEST_DATA is not set")
+    return Path(os.environ["TORCHSLIM_TEST_DATA"])
+
+
+@pytest.fixture(scope="session")
+def photos(tmp_path_factory):
+    """Class folders of red, green and blue pictures."""
+    return write_class_folders(tmp_path_factory.mktemp("photos") / "colours")
+
+
+@pytest.fixture(scope="session")
+def records(photos, tmp_path_factory):
+    """Those as TFRecords: 27 to train on and 9 held out."""
+    folder = tmp_path_factory.mktemp("records")
+    torchslim.data.build_dataset(photos, folder, validation_fraction=0.25)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def small_checkpoint(tmp_path_factory):
+    """A narrow MobileNet with 7 classes, at 32 pixels."""
+    model = torchslim.create_model("mobilenet_v1_025", num_classes=7, image_size=32)
+    return torchslim.save(fill_synthetic(model), tmp_path_factory.mktemp("small") / "small.ckpt")
+
+
+@pytest.fixture
+def cli(capsys):
+    """Runs a command in this process, checks its exit status, and returns what it printed."""
+
+    def run(*arguments, fails=False):
+        capsys.readouterr()
+        status = main([str(argument) for argument in arguments])
+        printed = capsys.readouterr()
+        assert bool(status) == fails, printed.err
+        return printed
+
+    return run
