@@ -86,6 +86,26 @@ def _mobilenet_v1(images, num_classes, training, width=0.25):
     return tf.squeeze(net, [1, 2]), {}
 
 
+def slim_training(logits, maps, labels, optimizer, average_decay=None, smoothing=0.1):
+    """The training operation that slim's script builds."""
+    onehot = tf.one_hot(labels, logits.shape[1], dtype=logits.dtype)
+    for weight, each in (1.0, logits), (0.4, maps.get("AuxLogits")):
+        if each is not None:
+            loss = tf.nn.softmax_cross_entropy_with_logits(
+                onehot * (1 - smoothing) + smoothing / logits.shape[1], each
+            )
+            tf1.add_to_collection("losses", weight * tf.reduce_mean(loss))
+    total = tf.add_n(tf1.get_collection("losses") + tf1.losses.get_regularization_losses())
+    step = tf1.train.get_or_create_global_step()
+    averaging = tf.no_op()
+    if average_decay:
+        averaging = tf.train.ExponentialMovingAverage(average_decay, step).apply(
+            tf1.model_variables()
+        )
+    update = optimizer.minimize(total, step)
+    return averaging, [update, tf1.get_collection(tf1.GraphKeys.UPDATE_OPS)]
+
+
 def restored_logits(name, checkpoint, images, num_classes, **options):
     """As slim's evaluation does, restores every variable of the graph, global_step among them."""
     with session() as opened:

@@ -8,7 +8,7 @@ import reference
 import torch
 from goldens import difference, fill_synthetic, nchw, slim_arrays, synthetic, uniform
 from helpers import assert_identical
-from reference import tf, tf1
+from reference import slim_training, tf, tf1
 from torch.utils.data import TensorDataset
 
 import torchslim
@@ -30,26 +30,6 @@ OPTIMIZERS = {
     "adadelta": lambda rate: tf1.train.AdadeltaOptimizer(rate, 0.95, 1.0),
     "ftrl": lambda rate: tf1.train.FtrlOptimizer(rate, -0.5, 0.1, 0.001, 0.002),
 }
-
-
-def slim_training(logits, maps, labels, optimizer, average_decay=None, smoothing=0.1):
-    """The training operation that slim's script builds."""
-    onehot = tf.one_hot(labels, logits.shape[1], dtype=logits.dtype)
-    for weight, each in (1.0, logits), (0.4, maps.get("AuxLogits")):
-        if each is not None:
-            loss = tf.nn.softmax_cross_entropy_with_logits(
-                onehot * (1 - smoothing) + smoothing / logits.shape[1], each
-            )
-            tf1.add_to_collection("losses", weight * tf.reduce_mean(loss))
-    total = tf.add_n(tf1.get_collection("losses") + tf1.losses.get_regularization_losses())
-    step = tf1.train.get_or_create_global_step()
-    averaging = tf.no_op()
-    if average_decay:
-        averaging = tf.train.ExponentialMovingAverage(average_decay, step).apply(
-            tf1.model_variables()
-        )
-    update = optimizer.minimize(total, step)
-    return averaging, [update, tf1.get_collection(tf1.GraphKeys.UPDATE_OPS)]
 
 
 def all_variables(session):
@@ -127,7 +107,7 @@ def test_twenty_steps_of_each_optimizer(name):
 
 
 def test_one_step_of_inception_v3():
-    """In float64: at float32, ReLUs that round to either side of zero move whole gradients."""
+    """In float64, since TensorFlow's float32 batch norm is itself 2e-5 off on this net."""
     options = {"dropout_keep_prob": 1.0, "depth_multiplier": 0.25}
     model = fill_synthetic(Net("inception_v3", num_classes=4, image_size=139, **options)).double()
     images, labels, start = (

@@ -115,8 +115,11 @@ def test_pinned_labels_and_existing_output(cli, photos):
     assert "--overwrite" in cli("dataset", photos, "out", fails=True).err
     assert "differently" in cli("dataset", photos, "out", "--dataset_name=b", fails=True).err
     assert contents("out") == before
-    cli("dataset", photos, "out", "--overwrite", "--validation_fraction=0")
-    assert list_splits("out") == ["train"]
+    said = cli(
+        "dataset", photos, "out", "--overwrite", "--validation_fraction=0", "--labels=ids.txt"
+    ).err
+    assert "colours_validation_00000" in said
+    assert (list_splits("out"), len(open_dataset("out"))) == (["train", "validation"], 36)
 
 
 @pytest.mark.parametrize("moment", ["encode_example", "_move_in"])
@@ -320,3 +323,16 @@ def test_cifar10_by_name(cli, mirror, monkeypatch):
     dataset = open_dataset("out/cifar10_test.tfrecord")
     assert dataset.class_names[3] == "cat"
     assert all(encoded(image) == encoded(picture([1, label], 32, 32)) for image, label in dataset)
+
+
+def test_split_folders_may_have_longer_names(caplog):
+    for folder in "seg_train/seg_train", "val2017", "extra":
+        write_class_folders(Path("data", folder), 1)
+    assert (list_splits("data"), open_dataset("data").class_names) == (["train", "val"], [*COLOURS])
+    assert "extra" in caplog.text
+
+
+def test_numbered_class_folders_are_in_numeric_order():
+    for number in range(12):
+        Path(f"data/{number}").mkdir(parents=True), picture().save(f"data/{number}/a.png")
+    assert open_dataset("data").class_names == [str(number) for number in range(12)]

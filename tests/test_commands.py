@@ -260,3 +260,19 @@ def test_inspect_a_dataset(cli, records, photos):
     assert Image.open("s.png").size == (400, 440)
     flip_byte(shutil.copytree(photos, Path("photos")) / "red/7.jpg", 0)
     assert "7.jpg" in cli("inspect", "photos", "--check", fails=True).err
+
+
+def test_reports_never_replace_an_input(cli, trained, photos):
+    image = shutil.copytree(photos, Path("photos")) / "red/0.jpg"
+    Path("list.csv").write_text(f"{image},red")
+    cli(
+        "eval",
+        "--ckpt",
+        trained.checkpoint,
+        "--data=list.csv",
+        "--predictions=list.csv",
+        fails=True,
+    )
+    cli("inspect", "photos", "--contact_sheet", image, fails=True)
+    assert Path("list.csv").read_text() == f"{image},red"
+    assert image.read_bytes() == (photos / "red/0.jpg").read_bytes()

@@ -5,7 +5,8 @@ from goldens import difference, fill_synthetic, golden, nchw, uniform
 import torchslim
 from torchslim.io import read_checkpoint
 from torchslim.nets.net import Net
-from torchslim.train import devices, loop
+from torchslim.train import devices
+from torchslim.train.step import Stepper
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 FLAGS = {
@@ -36,7 +37,7 @@ def test_training_learns_and_saves_float32(records, precision):
 
 
 def test_a_step_never_waits_for_the_device(records, monkeypatch):
-    step = loop.Trainer._step
+    step = Stepper.step
 
     def watched(trainer, *arguments):
         torch.cuda.set_sync_debug_mode("error" if trainer.state.step > 1 else "default")
@@ -45,7 +46,7 @@ def test_a_step_never_waits_for_the_device(records, monkeypatch):
         finally:
             torch.cuda.set_sync_debug_mode("default")
 
-    monkeypatch.setattr(loop.Trainer, "_step", watched)
+    monkeypatch.setattr(Stepper, "step", watched)
     assert torchslim.fit(data=records, moving_average_decay=0.9, **FLAGS).step == 100
 
 

@@ -1,16 +1,19 @@
 """`restore`, `save` and `fit` with modules that are not in the zoo."""
 
+import shutil
+
 import numpy as np
 import pytest
 import reference
 import torch
 import torch.nn.functional as F
 from goldens import difference, nchw, synthetic, uniform
-from helpers import assert_identical
+from helpers import assert_identical, python
 from reference import tf, tf1
 from torch import nn
 from torch.utils.data import TensorDataset, random_split
 from torchvision import transforms
+from torchvision.datasets import ImageFolder
 
 import torchslim
 from torchslim import CheckpointError, DataError, UsageError, fit, restore
@@ -88,7 +91,10 @@ def test_a_perceptron_on_colour_images_from_a_saver():
         tf1.train.Saver().save(session, "./mlp")
         expected = IMAGES.reshape(2, -1) @ session.run(weights)
     module = restore(
-        nn.Sequential(nn.Flatten(), nn.Linear(432, 2, bias=False)), "mlp", rename={"1": "softmax"}
+        nn.Sequential(nn.Flatten(), nn.Linear(432, 2, bias=False)),
+        "mlp",
+        rename={"1": "softmax"},
+        input_shape=(3, 12, 12),
     )
     assert difference(module(nchw(IMAGES)).detach(), expected) < 1e-5
 
@@ -182,3 +188,56 @@ def test_a_loaded_net_gets_a_new_head(small_checkpoint, records):
     assert torch.equal(
         torchslim.load("run").Logits.Conv2d_1c_1x1.weight, model.Logits.Conv2d_1c_1x1.weight
     )
+
+
+def test_restore_uses_the_input_shape_that_fit_saw():
+    def perceptron():
+        return nn.Sequential(nn.Flatten(), nn.Linear(48, 2))
+
+    for folder, shape in ("vectors", [48]), ("images", [3, 2, 8]):
+        data = TensorDataset(torch.rand(4, *shape), torch.arange(4) % 2)
+        trained = fit(perceptron(), data, train_dir=folder, max_number_of_steps=1).model
+        assert torch.equal(restore(perceptron(), folder)[1].weight, trained[1].weight)
+    with pytest.raises(UsageError, match="input_shape"):
+        torchslim.save(perceptron(), "unknown.ckpt")
+
+
+def test_evaluating_leaves_the_callers_random_state_alone():
+    state = torch.get_rng_state()
+    torchslim.evaluate(nn.Identity(), TensorDataset(torch.eye(2), torch.arange(2)))
+    assert torch.equal(torch.get_rng_state(), state)
+
+
+def test_torchvision_datasets_are_matched_by_name(photos):
+    shutil.copytree(photos / "red", "reds/red")
+    resize = transforms.Compose([transforms.Resize((8, 8)), transforms.ToTensor()])
+    trained = fit(
+        colour_net(),
+        ImageFolder(photos, resize),
+        ImageFolder("reds", resize),
+        max_number_of_steps=10,
+    )
+    assert set(trained.scores.labels) == {2}
+
+
+def test_a_frozen_batch_norm_without_parameters_stays_frozen():
+    module = nn.Sequential(nn.BatchNorm1d(2, affine=False), nn.Linear(2, 2))
+    fit(
+        module,
+        TensorDataset(torch.rand(4, 2), torch.arange(4) % 2),
+        trainable_scopes="1",
+        max_number_of_steps=2,
+    )
+    assert not module[0].running_mean.any()
+
+
+def test_a_dataset_that_fails_in_a_worker_does_not_hang_the_exit():
+    program = """
+import torch, torchslim
+class Failing(torch.utils.data.TensorDataset):
+    def __getitem__(self, index):
+        if torch.utils.data.get_worker_info():
+            raise FileNotFoundError("lost")
+        return super().__getitem__(index)
+torchslim.fit(torch.nn.Linear(2, 2), Failing(torch.eye(2), torch.arange(2)), num_workers=1)"""
+    assert "FileNotFoundError: lost" in python("-c", program, check=False).stderr

@@ -11,7 +11,7 @@ from torchslim.cli import main
 from torchslim.cli.flags import Flags
 
 ROOT = Path(__file__).parent.parent
-LAYERS = ["io", "nets", "data", "weights", "train", "cli"]
+LAYERS = ["io", "nets", "fast", "data", "weights", "train", "cli"]
 
 
 def blocks(page, language):

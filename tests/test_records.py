@@ -359,3 +359,30 @@ def test_a_transform_of_the_users_own():
     image, _ = open_dataset(write("a"), transform=transforms.PILToTensor())[0]
     assert torch.equal(image, torch.tensor(PIXELS[0]).permute(2, 0, 1))
     assert list_splits("a") == ["all"]
+
+
+@pytest.mark.parametrize(("listed", "ids"), [("", [1, 2]), ("dog\nant\ncat\n", [2, 0])])
+def test_labels_that_are_names_get_the_same_ids_in_every_split(listed, ids):
+    write("data/train", slim_examples([b"ant", b"cat", b"dog"]))
+    write("data/val", slim_examples([b"cat", b"dog"]))
+    if listed:
+        Path("data/labels.txt").write_text(listed)
+    dataset = open_dataset("data", "val")
+    assert [(n, dataset.class_names[n]) for _, n in dataset] == [
+        *zip(ids, ["cat", "dog"], strict=True)
+    ]
+
+
+def test_names_may_start_with_a_number_but_must_cover_the_labels():
+    write("data/train")
+    Path("data/labels.txt").write_text("10 cents\n20 cents\n50 cents\n")
+    assert open_dataset("data").class_names[1] == "20 cents"
+    Path("data/labels.txt").write_text("1:a\n2:b\n3:c\n")
+    with pytest.raises(DataError, match="no name for the labels 0"):
+        open_dataset("data")
+
+
+def test_splits_of_two_datasets_are_not_merged():
+    write("data/cats_train.tfrecord"), write("data/dogs_test.tfrecord")
+    with pytest.raises(DataError, match="several datasets"):
+        open_dataset("data")

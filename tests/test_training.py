@@ -13,7 +13,7 @@ import torchslim
 from torchslim import DataError, TrainingError, UsageError, fit
 from torchslim.data import open_dataset
 from torchslim.io import read_checkpoint
-from torchslim.train import batches, classes, loop
+from torchslim.train import batches, classes, loop, step
 from torchslim.train.classes import Classes
 from torchslim.train.ranks import Ranks
 
@@ -251,7 +251,7 @@ def test_out_of_memory_names_the_flags(records, monkeypatch):
     def exhaust(*_):
         raise torch.OutOfMemoryError("CUDA out of memory")
 
-    monkeypatch.setattr(loop.Trainer, "_backward", exhaust)
+    monkeypatch.setattr(step.Stepper, "_backward", exhaust)
     with pytest.raises(TrainingError, match=r"--batch_size.*--accumulate_steps"):
         fit(data=records, model_name="lenet", **QUICK)
 
@@ -274,3 +274,29 @@ print(json.dumps([events.Tags(), [(e.step, e.value) for e in events.Scalars("lea
     assert slims | {"eval/Accuracy", "train/Accuracy", "data_wait/fraction"} <= set(tags["scalars"])
     assert tags["images"] == ["distort_image/final_distorted_image"]
     assert {"LeNet/fc4/weights", "activations/fc3"} <= set(tags["histograms"])
+
+
+def test_resuming_says_which_flags_changed_and_refuses_other_data_by_default(cli):
+    for seed, parent in enumerate("ab"):
+        write_class_folders(Path(parent, "data"), 2, seed)
+    command = "train", "--model_name=lenet", "--batch_size=2"
+    cli(*command, "--data=a/data", "--max_number_of_steps=1", "--optimizer=adam")
+    assert "--optimizer was adam" in cli(*command, "--data=a/data", "--max_number_of_steps=2").err
+    assert "other data" in cli(*command, "--data=b/data", fails=True).err
+
+
+def test_a_checkpoint_put_into_a_run_is_neither_latest_nor_resumed(records, small_checkpoint):
+    fit(data=records, model_name="lenet", **QUICK)
+    torchslim.convert(small_checkpoint, "run/model.ckpt-50")
+    assert torchslim.load("run").name == "lenet"
+    with pytest.raises(TrainingError, match=r"model\.ckpt-50 is not part of the run"):
+        fit(data=records, **QUICK)
+
+
+def test_a_head_wider_than_the_data(records):
+    assert fit(data=records, model_name="lenet", num_classes=5, **QUICK).model.labels[2:] == [
+        "red",
+        "",
+        "",
+    ]
+    assert torchslim.evaluate("run", records).count == 9

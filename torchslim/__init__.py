@@ -10,6 +10,7 @@ from torchslim.errors import CheckpointError, DataError, TorchslimError, Trainin
 
 if TYPE_CHECKING:
     from torchslim import data, io, nets, train
+    from torchslim.fast.inference import optimize
     from torchslim.nets.registry import list_models
     from torchslim.train.evaluation import evaluate
     from torchslim.train.launch import fit
@@ -35,6 +36,7 @@ __all__ = [
     "list_models",
     "load",
     "nets",
+    "optimize",
     "restore",
     "save",
     "train",
@@ -47,6 +49,7 @@ _HOMES = {
     "fit": "train.launch",
     "list_models": "nets.registry",
     "load": "weights.loading",
+    "optimize": "fast.inference",
     "restore": "weights.restoring",
     "save": "weights.saving",
 }

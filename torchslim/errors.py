@@ -31,9 +31,13 @@ def listing(items: Iterable[object], limit: int = 8, separator: str = ", ") -> s
     return separator.join(words[:limit] + more)
 
 
+def plural(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 'es' if noun.endswith('s') else 's'}"
+
+
 def suggestion(word: str, known: Iterable[str]) -> str:
     """A sentence that offers the nearest known word, or lists some when none is near."""
     by_lower_case = {name.lower(): name for name in known}
-    if nearest := difflib.get_close_matches(word.lower(), by_lower_case, n=1):
+    if nearest := difflib.get_close_matches(word.lower(), by_lower_case, 1, 0.7):
         return f"Did you mean {by_lower_case[nearest[0]]}?"
     return f"Choose from {listing(by_lower_case.values(), 12)}."

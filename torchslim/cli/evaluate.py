@@ -2,6 +2,7 @@
 
 import argparse
 import logging
+import os
 from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
@@ -36,6 +37,9 @@ def run(argv: Sequence[str]) -> None:
     settings = EvalSettings.from_keywords(**given)
     if not (settings.ckpt and settings.data):
         raise UsageError("Give both --ckpt and --data.")
+
+    if watch and "WORLD_SIZE" in os.environ:
+        raise UsageError("--watch does not run under torchrun. Use --num_clones.")
 
     from torchslim.train.evaluation import evaluate
     from torchslim.train.watching import new_checkpoints

@@ -11,8 +11,8 @@ from torchslim.data.opening import DataSource
 from torchslim.data.preprocessing import pipeline_name
 from torchslim.data.record_dataset import RecordDataset
 from torchslim.data.sheets import contact_sheet, label_text
-from torchslim.errors import DataError, listing
-from torchslim.io.files import atomic_write
+from torchslim.errors import DataError, listing, plural
+from torchslim.io.files import atomic_write, spare_inputs
 from torchslim.nets.registry import ZOO
 from torchslim.options import DataOptions
 
@@ -23,6 +23,7 @@ _SIZE_SAMPLES, _MOST_ROWS = 100, 40
 
 
 def describe_dataset(path: str, settings: "InspectSettings") -> None:
+    spare_inputs(settings.contact_sheet, path)
     source = DataSource(path, DataOptions(**settings.only(DataOptions)))
     wanted = [settings.dataset_split_name] if settings.dataset_split_name else source.splits
     datasets = [source.open(split) for split in wanted]
@@ -31,7 +32,8 @@ def describe_dataset(path: str, settings: "InspectSettings") -> None:
         raise DataError(f"{len(faults)} cannot be used:\n  " + listing(faults, 1000, "\n  "))
     show(f"Dataset: {source.name}")
     for dataset in datasets:
-        show(f"\n{dataset.split}: {len(dataset):,} images, {dataset.num_classes} classes")
+        counts = plural(len(dataset), "image"), plural(dataset.num_classes, "class")
+        show(f"\n{dataset.split}: {', '.join(counts)}")
         show(f"  Layout: {dataset.layout}")
         if isinstance(dataset, RecordDataset):
             show(f"  Keys:   {listing(dataset.features.keys, 40)}")

@@ -79,6 +79,10 @@ def build_from_items(
     counts = {split: _count(entries, names) for split, entries in splits.items()}
     empty = [each for each in names or () if each and not any(each in c for c in counts.values())]
     report("Classes with no images", empty)
+    absent = [
+        each for each in counts.get("train", ()) if each not in counts.get("validation", [each])
+    ]
+    report("Classes too small to have a validation image", absent)
     outdated = _outdated(folder, name, splits, folder / label_file, label_text, options.overwrite)
     with writing(folder):
         folder.mkdir(parents=True, exist_ok=True)
@@ -130,9 +134,7 @@ def _outdated(
     """The records that this build replaces. Refuses to change what other records mean."""
     if not folder.is_dir():
         return []
-    # An old validation split would overlap a training split that is dealt anew.
-    replaced = [*splits, "validation"] if "train" in splits and overwrite else splits
-    pattern = f"{re.escape(name)}_({'|'.join(replaced)})"
+    pattern = f"{re.escape(name)}_({'|'.join(splits)})"
     records = list(filter(is_record_file, visible(folder)))
     ours = [file for file in records if re.match(rf"{pattern}(_\d+-of-\d+)?\.tfrecord$", file.name)]
     if ours and not overwrite and not (folder / UNFINISHED).exists():
@@ -142,7 +144,10 @@ def _outdated(
             f"{labels} numbers the classes differently. Pass --labels={labels} to share its ids, "
             "or choose another folder."
         )
-    return ours
+    kept = [file.name for file in records if file not in ours and file.name.startswith(f"{name}_")]
+    if ours:
+        report("Kept from an earlier build; check that they do not overlap the new splits", kept)
+    return ours + [labels] * (labels.exists() and not text)
 
 
 def _write_split(

@@ -10,7 +10,7 @@ import numpy as np
 
 from torchslim.data.dataset import MAX_CLASSES
 from torchslim.data.tables import content_lines, plain
-from torchslim.errors import DataError
+from torchslim.errors import DataError, listing
 from torchslim.io.files import read_text
 
 BACKGROUND = "", "background", "dummy", "unused"
@@ -39,7 +39,7 @@ def read_labels_file(path: Path) -> dict[int, str] | list[str]:
     for pattern, id_group in (_ID_FIRST, 1), (_ID_LAST, 2):
         matches = [pattern.fullmatch(line) for _, line in lines]
         start = next((n for n, match in enumerate(matches) if match), len(lines))
-        if 2 * sum(map(bool, matches)) >= len(lines) > start:
+        if 2 * sum(map(bool, matches)) >= len(lines) > start and not _are_amounts(matches):
             pairs = [m and (int(m[id_group]), _unquoted(m[3 - id_group])) for m in matches]
             return _numbered(path, zip(lines[start:], pairs[start:], strict=True))
     if len(lines) > 2:
@@ -47,6 +47,12 @@ def read_labels_file(path: Path) -> dict[int, str] | list[str]:
         if set_apart or lines[0][1].endswith(":") or _is_heading(lines[0][1]):
             lines = lines[1:]
     return [_unquoted(line) for _, line in lines]
+
+
+def names_by_id(path: Path, first_id: int = 0) -> list[str]:
+    """Where nothing else says how bare names are numbered."""
+    names = read_labels_file(path)
+    return (as_list(names) or []) if isinstance(names, dict) else [""] * first_id + names
 
 
 def names_beside(
@@ -65,7 +71,7 @@ def names_beside(
         path = files.get("labels.txt") if label_key or not maps else files[maps[0]]
         if path and (names := read_labels_file(path)):
             if isinstance(names, dict):
-                return as_list(names)
+                return _covering(as_list(names) or [], labels, path)
             first = _first_id(names, labels, in_records)
             first = _first_id(names, training_labels(), {}) if first is None else first
             if first is None:
@@ -74,8 +80,18 @@ def names_beside(
                     f"{labels.min()} to {labels.max()}, so their numbering is unclear. Remove any "
                     "title line, or write each line as ID:NAME."
                 )
-            return [""] * first + names
+            return _covering([""] * first + names, labels, path)
     return as_list({label: name for label, name in in_records.items() if label >= 0})
+
+
+def _covering(names: list[str], labels: np.ndarray, path: Path) -> list[str]:
+    """A label with no name means that the file is another dataset's, or is numbered otherwise."""
+    if unnamed := [n for n in np.unique(labels).tolist() if n >= len(names) or not names[n]]:
+        raise DataError(
+            f"{path} has no name for the labels {listing(unnamed)}. Give it a line ID:NAME for "
+            "each class, with the ids that the data uses."
+        )
+    return names
 
 
 def _first_id(names: list[str], labels: np.ndarray, in_records: Mapping[int, str]) -> int | None:
@@ -89,6 +105,14 @@ def _first_id(names: list[str], labels: np.ndarray, in_records: Mapping[int, str
     if low == 0:  # One name too many is what a title line looks like.
         return None if len(names) == high + 2 else 0
     return 1 if high >= len(names) else None
+
+
+def _are_amounts(matches: Sequence[re.Match[str] | None]) -> bool:
+    """`10 cents` is a name. With only a space after them, ids must count up without a gap."""
+    spaced = [m[0].split(" ")[0] for m in matches if m and re.match(r"\d+ +[^\s:,;|=]", m[0])]
+    if len(spaced) < sum(map(bool, matches)):
+        return False
+    return sorted(map(int, spaced)) not in ([*range(n, n + len(spaced))] for n in (0, 1))
 
 
 def _is_heading(line: str) -> bool:

@@ -5,15 +5,16 @@ import os
 from abc import abstractmethod
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field, replace
 from itertools import islice
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
 from tqdm import tqdm
 
 from torchslim.data.crops import box_region
-from torchslim.data.images import BadImage, to_pillow
+from torchslim.data.images import BadImage, decode, to_pillow
 from torchslim.data.preprocessing import Preprocessing
 from torchslim.errors import DataError, listing
 from torchslim.io.records import BadRecord
@@ -30,10 +31,19 @@ ROW = np.dtype([("file", "<i4"), ("offset", "<i8"), ("box", "<i4"), ("label", "<
 Result = TypeVar("Result")
 
 
-class Sample(NamedTuple):
-    pixels: np.ndarray  # Height, width, channels: uint8, or floats from 0 to 1.
-    boxes: np.ndarray = np.zeros((0, 4), np.float32)  # xmin, ymin, xmax, ymax, from 0 to 1.
-    box_labels: np.ndarray = np.zeros(0, np.int64)
+@dataclass
+class Sample:
+    image: bytes | np.ndarray  # Still encoded, where it can be, so that a crop can decode less.
+    boxes: np.ndarray = field(default_factory=lambda: np.zeros((0, 4), np.float32))
+    """xmin, ymin, xmax, ymax, from 0 to 1."""
+    box_labels: np.ndarray = field(default_factory=lambda: np.zeros(0, np.int64))
+
+    @property
+    def pixels(self) -> np.ndarray:
+        """Height, width, channels: uint8, or floats from 0 to 1."""
+        if isinstance(self.image, bytes):
+            self.image = decode(self.image)
+        return self.image
 
 
 class ImageDataset(torch.utils.data.Dataset):
@@ -51,6 +61,8 @@ class ImageDataset(torch.utils.data.Dataset):
     class_names: list[str] | None = None
     """By label, before `labels_offset`. A label with no name has an empty one."""
     is_detection: bool = False
+    is_photographic: bool = True
+    """Whether every image is uint8, in grey or colour."""
     box_counts: dict[int, int]
     """In a detection set, how many boxes have each label."""
     transform: Callable[[Any], Any] | None = None
@@ -94,8 +106,12 @@ class ImageDataset(torch.utils.data.Dataset):
 
     def sample(self, index: int) -> Sample:
         """The decoded pixels and the boxes, before any transform."""
+        return self.using(index, lambda sample: replace(sample, image=sample.pixels))
+
+    def using(self, index: int, use: Callable[[Sample], Result]) -> Result:
+        """Names the item if it, or its image as `use` decodes it, turns out to be damaged."""
         try:
-            return self._cropped(index)
+            return use(self._cropped(index))
         except (BadImage, BadRecord) as fault:
             raise DataError(f"Cannot use {self.origin(index)}: {fault}. {SKIP_HINT}") from fault
 
@@ -117,7 +133,7 @@ class ImageDataset(torch.utils.data.Dataset):
 
         def fault_of(index: int) -> str | None:
             try:
-                self._cropped(index)
+                _ = self._cropped(index).pixels
             except (BadImage, BadRecord) as fault:
                 return f"{self.origin(index)}: {fault}"
             return None

@@ -41,13 +41,13 @@ class FileDataset(ImageDataset):
 
     def _read(self, row: np.void) -> Sample:
         item = self.items[row["file"]]
-        pixels = item.pixels if item.pixels is not None else images.decode(read_image(item.name))
+        sample = Sample(read_image(item.name) if item.pixels is None else item.pixels)
         if not item.boxes:
-            return Sample(pixels)
-        height, width, _ = pixels.shape
+            return sample
+        height, width, _ = sample.pixels.shape
         boxes = np.array([box.edges for box in item.boxes]) / [width, height, width, height]
         labels = np.array([box.label for box in item.boxes], np.int64)
-        return Sample(pixels, boxes.clip(0, 1).astype(np.float32), labels)
+        return Sample(sample.pixels, boxes.clip(0, 1).astype(np.float32), labels)
 
     def origin(self, index: int) -> str:
         return self.items[self.rows["file"][index]].name

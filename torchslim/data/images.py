@@ -4,6 +4,7 @@ import io
 import os
 import re
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import simplejpeg
@@ -92,10 +93,19 @@ def open_with_pillow(data: bytes) -> Image.Image:
     return image
 
 
-def decode(data: bytes) -> np.ndarray:
+def jpeg_size(data: bytes) -> tuple[int, int] | None:
+    """Height and width from the header; None for anything but a clean JPEG."""
+    try:
+        return tuple(simplejpeg.decode_jpeg_header(data)[:2]) if data.startswith(_JPEG) else None
+    except (ValueError, KeyError):
+        return None
+
+
+def decode(data: bytes, shrink: int = 1) -> np.ndarray:
+    """A clean JPEG can be decoded `shrink` times smaller, which is faster: 2, 4 or 8."""
     if data.startswith(_JPEG):
         try:
-            return _decode_jpeg(data, strict=True)
+            return _decode_jpeg(data, strict=True, shrink=shrink)
         except (ValueError, KeyError):
             pass
     image = open_with_pillow(data)
@@ -120,12 +130,15 @@ def _tidy_header(jpeg: bytes) -> bytes:
     return b"".join(segments) + jpeg[marker.start() if marker else position :]
 
 
-def _decode_jpeg(data: bytes, strict: bool) -> np.ndarray:
+def _decode_jpeg(data: bytes, strict: bool, shrink: int = 1) -> np.ndarray:
     height, width, space, _ = simplejpeg.decode_jpeg_header(data, strict=strict)
     _check_size(height, width)
     target = {"Gray": "GRAY", "CMYK": "CMYK", "YCCK": "CMYK"}.get(space, "RGB")
     # TensorFlow's defaults. Pillow's differ from them by up to 18 levels.
-    pixels = simplejpeg.decode_jpeg(data, target, fastdct=True, fastupsample=False, strict=strict)
+    exact: dict[str, Any] = {"fastdct": True, "fastupsample": False, "strict": strict}
+    if shrink > 1:
+        exact |= {"min_height": -(-height // shrink), "min_width": -(-width // shrink)}
+    pixels = simplejpeg.decode_jpeg(data, target, **exact)
     if target != "CMYK":
         return pixels
     light = (pixels if b"Adobe" in data else 255 - pixels).astype(np.uint16)  # Adobe inverts inks.

@@ -33,10 +33,11 @@ class Layout:
     has_boxes: bool
 
     def sample(self, features: Features) -> Sample:
+        pixels: bytes | np.ndarray
         if self.raw:
             pixels = self.raw.pixels(features)
         elif kind_of(features, self.image_key) == "bytes_list":
-            pixels = images.decode(b"".join(values_of(features, self.image_key)[:1]))
+            pixels = b"".join(values_of(features, self.image_key)[:1])
         else:
             raise BadRecord(f"it has no {self.image_key}")
         return Sample(pixels, *boxes_of(features)) if self.has_boxes else Sample(pixels)

@@ -8,13 +8,13 @@ from typing import Any
 import numpy as np
 
 from torchslim.data import shards, sources
-from torchslim.data.class_names import names_beside
+from torchslim.data.class_names import as_list, names_beside, names_by_id
 from torchslim.data.dataset import ImageDataset
 from torchslim.data.file_dataset import FileDataset
 from torchslim.data.images import SUFFIXES
 from torchslim.data.record_dataset import RecordDataset
 from torchslim.data.sources.items import number_classes
-from torchslim.data.splits import TRAINING, UNSPLIT, WORDS, choose_split, split_in
+from torchslim.data.splits import TRAINING, UNSPLIT, choose_split, split_in
 from torchslim.errors import DataError
 from torchslim.io.files import PathLike
 from torchslim.options import DataOptions
@@ -54,6 +54,8 @@ class DataSource:
         self._items: dict[str, list[sources.Item]] = {}
         if files := self._record_files():
             self._records = shards.by_split(files, self._folder)
+            if self.path.is_dir():
+                shards.require_one_dataset(files)
             if self.path.is_file():
                 self._records = {split_in(self.path.name) or UNSPLIT: files}
             self.name = shards.dataset_name_of(files[0]) or files[0].resolve().parent.name
@@ -103,7 +105,7 @@ class DataSource:
     def _open_records(self, split: str) -> RecordDataset:
         files = self._records[split]
         if self.path.is_dir():
-            shards.one_complete_set(files, split)
+            shards.require_one_complete_set(files, split)
         return RecordDataset(files, split, self._options)
 
     def _names_of(self, dataset: RecordDataset) -> list[str] | None:
@@ -112,7 +114,12 @@ class DataSource:
             return (self._open_records(split) if split else dataset).counted_labels()
 
         folder = dataset.files[0].parent
-        folders = [folder, folder.parent] if folder.name.lower() in WORDS else [folder]
+        folders = [folder, folder.parent] if split_in(folder.name) else [folder]
+        if dataset.labels_are_names:  # Every split must number them alike.
+            listed = next((f / "labels.txt" for f in folders if (f / "labels.txt").is_file()), None)
+            split = next((split for split in self.splits if split in TRAINING), dataset.split)
+            known = self._open_records(split).names_in_records
+            return dataset.renumber(names_by_id(listed) if listed else as_list(known) or [])
         label_key = None if self._options.crop_boxes else dataset.features.label_key
         labels = dataset.counted_labels()
         return names_beside(folders, label_key, labels, dataset.names_in_records, training_labels)

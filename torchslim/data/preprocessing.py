@@ -1,6 +1,6 @@
 """slim's four preprocessing pipelines, for evaluation and for training.
 
-They run in NumPy, on one thread, so that their results do not depend on who calls them.
+Their results do not depend on the number of threads, and so not on the number of loader workers.
 """
 
 import math
@@ -19,7 +19,7 @@ VGG_MEANS = np.array([123.68, 116.78, 103.94], np.float32)[:, None, None]
 
 Rng = np.random.Generator | None  # None in evaluation.
 
-_COLOUR_STEPS = {
+COLOUR_STEPS = {
     "B": (colour.brightness, -32 / 255, 32 / 255),
     "S": (colour.saturation, 0.5, 1.5),
     "H": (colour.hue, -0.2, 0.2),
@@ -94,28 +94,34 @@ class Preprocessing:
         size = self.size, self.size
         if rng is None:
             rows, columns = crops.central_fraction(planes.shape[1], planes.shape[2], 0.875)
-            return self._greyed(resize.resize(planes[:, rows, columns], size)) * (2 / 255) - 1
+            planes = self._greyed(resize.resize(planes[:, rows, columns], size))
+            return np.subtract(np.multiply(planes, 2 / 255, out=planes), 1, out=planes)
         rows, columns = crops.distorted_box(planes.shape[1], planes.shape[2], rng, boxes)
         method = resize.bilinear if self.fast_mode else resize.METHODS[rng.integers(4)]
-        planes = _flip(resize.resize(planes[:, rows, columns], size, method), rng) / 255
+        planes = resize.resize(planes[:, rows, columns], size, method, mirror=flips(rng)) / 255
         for step in "BS" if self.fast_mode else _COLOUR_ORDERS[rng.integers(4)]:
-            adjust, low, high = _COLOUR_STEPS[step]
+            adjust, low, high = COLOUR_STEPS[step]
             planes = adjust(planes, rng.uniform(low, high))
         return self._greyed(planes.clip(0, 1)) * 2 - 1
 
+    def shorter_side(self, rng: Rng) -> int:
+        """What vgg resizes to before it crops. slim has no answer for sizes above 256."""
+        least = 256 if self.size <= 256 else round(self.size * 256 / 224)
+        return least if rng is None else int(rng.integers(least, 2 * least + 1))
+
     def _vgg(self, planes: np.ndarray, rng: Rng) -> np.ndarray:
-        least = 256 if self.size <= 256 else round(self.size * 256 / 224)  # slim fails above 256.
-        side = least if rng is None else rng.integers(least, 2 * least + 1)
+        side = self.shorter_side(rng)
         sides = np.array(planes.shape[1:], np.float32)
         height, width = map(int, np.rint(sides * (np.float32(side) / sides.min())))
         keep = crops.square(height, width, self.size, rng)
-        return _flip(resize.resize(planes, (height, width), keep=keep), rng) - VGG_MEANS
+        planes = resize.resize(planes, (height, width), keep=keep, mirror=flips(rng))
+        return np.subtract(planes, VGG_MEANS, out=planes)
 
     def _cifarnet(self, planes: np.ndarray, rng: Rng) -> np.ndarray:
         planes = self._greyed(planes).astype(np.float32)
         if rng is not None:
             planes = np.pad(planes, [(0, 0), (4, 4), (4, 4)])
-        planes = _flip(self._crop_or_pad(planes, rng), rng)
+        planes = self._crop_or_pad(planes, rng)[..., :: -1 if flips(rng) else 1]
         if rng is not None:
             planes = colour.brightness(planes, rng.uniform(-63, 63))
             planes = colour.contrast(planes, rng.uniform(0.2, 1.8))
@@ -132,5 +138,5 @@ class Preprocessing:
         return planes[:, rows, columns]
 
 
-def _flip(planes: np.ndarray, rng: Rng) -> np.ndarray:
-    return planes[..., ::-1] if rng is not None and rng.random() < 0.5 else planes
+def flips(rng: Rng) -> bool:
+    return rng is not None and rng.random() < 0.5

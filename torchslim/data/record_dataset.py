@@ -8,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
+from torchslim.data.class_names import name_key
 from torchslim.data.dataset import SKIP_HINT, ImageDataset, Sample
 from torchslim.data.layout import Layout, infer_layout
 from torchslim.data.record_index import IndexBuilder, RecordIndex, parse
@@ -19,7 +20,7 @@ from torchslim.io.files import opened
 from torchslim.io.records import BadRecord, read_record, scan_records
 from torchslim.options import DataOptions
 
-_INDEX_VERSION = 1
+_INDEX_VERSION = 2
 _SAMPLE_COUNT, _SAMPLE_BYTES = 128, 1 << 24
 
 
@@ -36,9 +37,20 @@ class RecordDataset(ImageDataset):
             self.features.has_boxes and not self.features.label_key and not options.crop_boxes
         )
         self.layout = f"{len(files)} TFRecord file{'s' * (len(files) > 1)}: {self.features}"
+        self.is_photographic = self.features.raw is None
         index = self._open_index(options)
         self.rows, self.skipped = index.rows, index.skipped
         self.names_in_records, self.box_counts = index.names, index.box_counts
+        self.labels_are_names = index.by_name
+
+    def renumber(self, names: Sequence[str]) -> list[str]:
+        """Gives labels that are names their ids in `names`. Returns it with any others added."""
+        own = [self.names_in_records[label] for label in range(len(self.names_in_records))]
+        ids = {name_key(name): label for label, name in enumerate(names) if name}
+        others = {name_key(name): name for name in own if name_key(name) not in ids}
+        ids |= {key: label for label, key in enumerate(others, len(names))}
+        self.rows["label"] = np.array([ids[name_key(name)] for name in own])[self.labels]
+        return [*names, *others.values()]
 
     def _infer_layout(self, options: DataOptions) -> Layout:
         samples: list[Features] = []

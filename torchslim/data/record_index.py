@@ -32,9 +32,12 @@ class RecordIndex:
     names: dict[int, str]  # The class names that the records themselves give.
     skipped: list[str]
     box_counts: Counter[int]
+    by_name: bool = False  # Whether the records hold names, so that the ids are only this index's.
 
     def save(self, path: Path, stamp: str) -> None:
-        notes = json.dumps([stamp, [*self.names.items()], self.skipped, [*self.box_counts.items()]])
+        notes = json.dumps(
+            [stamp, [*self.names.items()], self.skipped, [*self.box_counts.items()], self.by_name]
+        )
         try:
             with atomic_write(path) as file:
                 np.savez(file, rows=self.rows, notes=notes)
@@ -46,9 +49,9 @@ class RecordIndex:
         """None if it is absent, outdated or damaged. The zip format has its own checksums."""
         try:
             with np.load(path) as stored:
-                stored_stamp, names, skipped, boxes = json.loads(str(stored["notes"]))
+                stored_stamp, names, skipped, boxes, by_name = json.loads(str(stored["notes"]))
                 if stored_stamp == stamp:
-                    return cls(stored["rows"], dict(names), skipped, Counter(dict(boxes)))
+                    return cls(stored["rows"], dict(names), skipped, Counter(dict(boxes)), by_name)
         except (OSError, ValueError, KeyError, EOFError, RuntimeError, zipfile.BadZipFile):
             pass
         return None
@@ -78,6 +81,7 @@ class IndexBuilder:
             index.rows[name] = column
         if self._byte_labels:
             labels, index.names = resolve_bytes([*self._byte_labels], self._layout.label_key or "")
+            index.by_name = bool(index.names)
             index.rows["label"] = np.array(labels)[index.rows["label"]]
         return index
 

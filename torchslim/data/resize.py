@@ -1,8 +1,12 @@
 """TensorFlow 1's resizing: no half-pixel shift and no antialiasing. PyTorch has no such mode."""
 
+import functools
 from collections.abc import Callable
 
 import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
 
 Taps = tuple[np.ndarray, np.ndarray]  # Source indices and their weights, each [taps, outputs].
 Method = Callable[
@@ -42,16 +46,37 @@ def resize(
     size: tuple[int, int],
     method: Method = bilinear,
     keep: tuple[slice, slice] = (slice(None), slice(None)),
+    mirror: bool = False,
 ) -> np.ndarray:
     """Channel-first pixels to float32 at `size`. Only the part `keep` is computed."""
-    for axis, length, part in zip((1, 2), size, keep, strict=True):
-        step = np.float32(planes.shape[axis]) / np.float32(length)
-        positions = np.arange(*part.indices(length), dtype=np.float32) * step
-        indices, weights = method(positions, step)
-        indices = indices.clip(0, planes.shape[axis] - 1).astype(np.intp)
-        weights = weights.astype(np.float32)[..., None] if axis == 1 else weights.astype(np.float32)
-        total = planes.take(indices[0], axis) * weights[0]
-        for index, weight in zip(indices[1:], weights[1:], strict=True):
-            total += planes.take(index, axis) * weight
-        planes = total
-    return planes
+    channels, height, width = planes.shape
+    rows, down = _taps(height, size[0], method, keep[0].indices(size[0]))
+    columns, across = _taps(width, size[1], method, keep[1].indices(size[1]))
+    if mirror:
+        columns, across = columns.flip(0), across.flip(0)
+    pixels = planes.transpose(1, 2, 0)  # The order that decoders give, so this copies nothing.
+    if height > rows.numel():
+        pixels, rows = pixels[rows.flatten().numpy()], torch.arange(rows.numel()).view_as(rows)
+    table = torch.from_numpy(pixels.astype(np.float32, order="C")).flatten(1)
+    # `embedding_bag` sums weighted rows in one pass, and alike on any number of threads.
+    table = F.embedding_bag(rows, table, mode="sum", per_sample_weights=down)
+    table = F.embedding_bag(
+        columns, _transposed(table).view(width, -1), mode="sum", per_sample_weights=across
+    )
+    return _transposed(table).view(channels, len(rows), len(columns)).numpy()
+
+
+@functools.lru_cache(maxsize=4096)
+def _taps(
+    inputs: int, outputs: int, method: Method, part: tuple[int, int, int]
+) -> tuple[Tensor, Tensor]:
+    step = np.float32(inputs) / np.float32(outputs)
+    indices, weights = method(np.arange(*part, dtype=np.float32) * step, step)
+    indices = indices.clip(0, inputs - 1).T.astype(np.int64, order="C")
+    return torch.from_numpy(indices), torch.from_numpy(weights.T.astype(np.float32, order="C"))
+
+
+def _transposed(table: Tensor) -> Tensor:
+    """A channel shuffle of one pixel is a transpose, and has PyTorch's only vectorised one."""
+    pixel = table.view(1, 1, 1, -1).permute(0, 3, 1, 2)
+    return F.channel_shuffle(pixel, len(table)).reshape(table.shape[1], -1)

@@ -45,7 +45,7 @@ def records_under(folder: Path, depth: int = 2) -> list[Path]:
         return files
     children = [entry for entry in entries if entry.is_dir()] if depth else []
     if len(children) > 1:
-        children = [child for child in children if child.name.lower() in WORDS]
+        children = [child for child in children if split_in(child.name)]
     return [file for child in children for file in records_under(child, depth - 1)]
 
 
@@ -63,11 +63,22 @@ def by_split(files: Iterable[Path], root: Path | None) -> dict[str, list[Path]]:
 
 def dataset_name_of(file: Path) -> str:
     """`flowers` for flowers_train_00000-of-00005.tfrecord."""
-    stem = _SHARD.sub("", file.name).split(".")[0]
-    return re.split(f"(?i)(?<![a-z])({'|'.join(WORDS)})(?![a-z])", stem)[0].strip("-_ ")
+    stem = re.sub("(?<=[a-z])(?=[A-Z])", "\0", _SHARD.sub("", file.name).split(".")[0])
+    before = re.split(f"(?i)(?<![a-z])({'|'.join(WORDS)})(set|data)?(?![a-z])", stem)[0]
+    return before.replace("\0", "").strip("-_ ")
 
 
-def one_complete_set(files: list[Path], split: str) -> list[Path]:
+def require_one_dataset(files: Iterable[Path]) -> None:
+    named = (file for file in files if split_in(file.name))
+    if len(names := {re.sub(r"\d+", "", dataset_name_of(f)).lower(): f for f in named}) > 1:
+        raise DataError(
+            f"{next(iter(names.values())).parent} holds several datasets: "
+            f"{listing(file.name for file in names.values())}. Choose one with --dataset_name, or "
+            "pass a glob pattern in quotes."
+        )
+
+
+def require_one_complete_set(files: list[Path], split: str) -> None:
     """Refuses a mixture of datasets, and a numbered set with a shard missing."""
     sets = defaultdict(list)
     for file in files:
@@ -83,7 +94,6 @@ def one_complete_set(files: list[Path], split: str) -> list[Path]:
     for pattern, members in sets.items():
         if pattern:
             _check_numbers(pattern, members)
-    return files
 
 
 def _check_numbers(pattern: str, members: list[Path]) -> None:

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO
 
-from torchslim.errors import TorchslimError
+from torchslim.errors import TorchslimError, UsageError
 
 PathLike = str | os.PathLike[str]
 PARTIAL_PATTERN = ".torchslim-*.partial"
@@ -19,6 +19,8 @@ def writing(target: Path) -> Iterator[None]:
     """Raises the system's errors as ours."""
     try:
         yield
+    except (FileExistsError, NotADirectoryError) as error:
+        raise TorchslimError(f"Cannot write {target}: a file is where a folder must go.") from error
     except OSError as error:
         raise TorchslimError(
             f"Cannot write {target}: {error.strerror or error}. "
@@ -48,6 +50,16 @@ def atomic_write(target: Path) -> Iterator[BinaryIO]:
     with staged(target) as partial, partial.open("wb") as file:
         yield file
         flush_to_disk(file)
+
+
+def spare_inputs(output: PathLike | None, *inputs: PathLike | None) -> None:
+    """Refuses an output that would replace an input, or a file inside an input folder."""
+    target = Path(output or "").expanduser().resolve()
+    for given in filter(None, inputs):
+        if target.is_file() and target.is_relative_to(Path(given).expanduser().resolve()):
+            raise UsageError(
+                f"Writing {output} would replace a file of {given}. Choose another name."
+            )
 
 
 def flush_to_disk(file: BinaryIO) -> None:

@@ -10,7 +10,7 @@ from torchslim.io import protos
 from torchslim.io.files import atomic_write
 
 NAME = "checkpoint"
-_SIGNATURE = b"# Written by torchslim.\n"
+_SIGNATURE = b"# Follows the checkpoints that torchslim saves here.\n"
 
 
 def split_step(name: str) -> tuple[str, int]:
@@ -31,24 +31,24 @@ def read_state(folder: Path) -> list[str]:
     return [*earlier, latest] if latest else []
 
 
-def write_state(folder: Path, names: Sequence[str]) -> None:
+def write_state(folder: Path, names: Sequence[str], header: bytes = b"") -> None:
     """Names are relative, so that the folder can move."""
     state = protos.CheckpointState(
         model_checkpoint_path=names[-1], all_model_checkpoint_paths=names
     )
     with atomic_write(folder / NAME) as file:
-        file.write(_SIGNATURE + text_format.MessageToBytes(state, as_utf8=False))
+        file.write(header + text_format.MessageToBytes(state, as_utf8=False))
 
 
 def announce(prefix: Path) -> None:
     """Makes `prefix` its folder's latest, unless the state file belongs to other checkpoints.
 
-    It belongs to this one if torchslim wrote it for an earlier step of the same series.
+    It belongs to this one if this function wrote it for an earlier step of the same series.
     """
     path = prefix.parent / NAME
     if not path.exists():
-        write_state(prefix.parent, [prefix.name])
+        write_state(prefix.parent, [prefix.name], _SIGNATURE)
     elif (names := read_state(prefix.parent)) and path.read_bytes().startswith(_SIGNATURE):
         (series, step), (latest_series, latest_step) = map(split_step, (prefix.name, names[-1]))
         if series == latest_series and 0 <= latest_step < step:
-            write_state(prefix.parent, [*names, prefix.name])
+            write_state(prefix.parent, [*names, prefix.name], _SIGNATURE)

@@ -51,7 +51,7 @@ class Branches(Container):
         return torch.cat([branch(x) for branch in self], 1)
 
     def output_shape(self, shape: Shape) -> Shape:
-        return joined_shape(self, shape)
+        return joined_shape(branch.output_shape(shape) for branch in self)
 
 
 class Fork(Container):
@@ -67,9 +67,9 @@ class Fork(Container):
         *stem, left, right = self
         for layer in stem:
             shape = layer.output_shape(shape)
-        return joined_shape([left, right], shape)
+        return joined_shape([left.output_shape(shape), right.output_shape(shape)])
 
 
-def joined_shape(branches: Iterable[Layer], shape: Shape) -> Shape:
-    channels, heights, widths = zip(*(b.output_shape(shape) for b in branches), strict=True)
+def joined_shape(shapes: Iterable[Shape]) -> Shape:
+    channels, heights, widths = zip(*shapes, strict=True)
     return Shape(sum(channels), min(heights), min(widths))

@@ -37,8 +37,12 @@ class ScaledResidual(Container):
         self.branch_count, self.scale = len(layers) - 1, scale
         self.activation = activation_module(activation)
 
+    def parts(self) -> list[Layer]:
+        """The branches, then the projection."""
+        return list(self)[: self.branch_count + 1]
+
     def forward(self, x: Tensor) -> Tensor:
-        *branches, project = list(self)[: self.branch_count + 1]
+        *branches, project = self.parts()
         residual = project(torch.cat([branch(x) for branch in branches], 1))
         x = torch.add(x, residual, alpha=self.scale)
         return x if self.activation is None else self.activation(x)
@@ -68,7 +72,7 @@ def describe(
     def unit(name: str, scale: float, activation: Activation, branches: Sequence[Branch]) -> Spec:
         def make(shape: Shape) -> Layer:
             built = build_branches(branches, shape)
-            joined = joined_shape([branch for _, branch in built], shape)
+            joined = joined_shape(branch.output_shape(shape) for _, branch in built)
             project = bp.conv(bp.linear(style), "Conv2d_1x1", 1, shape.channels).build(joined)
             return ScaledResidual([*built, ("Conv2d_1x1", project)], scale, activation)
 

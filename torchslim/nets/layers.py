@@ -132,10 +132,21 @@ class Conv2d(Weighted, nn.Conv2d):
 
 
 def convolve(x: Tensor, kernel: Tensor, bias: Tensor | None, window: Window, groups: int) -> Tensor:
+    x, pads = padded_evenly(x, window)
+    if x.shape[2:] == window.kernel and pads == (0, 0) and groups == 1:
+        # As a matrix product. A convolution would lay all of VGG's fc6 out anew on each call.
+        order = (0, 1, 2, 3) if kernel.is_contiguous() else (0, 2, 3, 1)
+        y = F.linear(x.permute(order).flatten(1), kernel.permute(order).flatten(1), bias)
+        return y[..., None, None]
+    return F.conv2d(x, kernel, bias, window.stride, pads, window.rate, groups)
+
+
+def padded_evenly(x: Tensor, window: Window) -> tuple[Tensor, tuple[int, int]]:
+    """`x` with SAME's odd pixel added, and the padding that is left for both sides."""
     (top, bottom), (left, right) = window.pads(0, x.shape[2]), window.pads(1, x.shape[3])
     if top != bottom or left != right:
         x = F.pad(x, (0, right - left, 0, bottom - top))
-    return F.conv2d(x, kernel, bias, window.stride, (top, left), window.rate, groups)
+    return x, (top, left)
 
 
 class Linear(Weighted, nn.Linear):

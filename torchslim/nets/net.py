@@ -75,7 +75,7 @@ class Net(nn.Module):
             whole, stages = stages, _cut(stages, final_endpoint)
             if len(list(stages.parameters())) < len(list(whole.parameters())):
                 self.num_classes = 0
-        self._check_fit(stages, shape)
+        check_fit(self, stages, shape)
         for name, stage in stages.named_children():
             self.add_module(name, stage)
         self.stage_names = list(stages._modules)
@@ -133,13 +133,13 @@ class Net(nn.Module):
 
         `AuxLogits` is left out at input sizes that its kernel does not fit.
         """
-        self._check_batch(images)
+        check_batch(self, images)
         stages = self._chain(len(self.stage_names))
         if final_endpoint in (AUX, self.predictions_name):
             final_endpoint = None
         if final_endpoint:
             stages = _cut(stages, final_endpoint)
-        self._check_fit(stages, Shape(*images.shape[1:]))
+        check_fit(self, stages, Shape(*images.shape[1:]))
         found: dict[str, Tensor] = {}
         with ExitStack() as hooks:
             for layer in _end_point_layers(self):
@@ -192,33 +192,33 @@ class Net(nn.Module):
         return x
 
     def _run(self, images: Tensor, length: int) -> Tensor:
-        self._check_batch(images)
+        check_batch(self, images)
         try:
             return self._apply_stages(images, self.stage_names[:length])
         except RuntimeError:  # Working out the sizes costs too much to do on every call.
-            self._check_fit(self._chain(length), Shape(*images.shape[1:]))
+            check_fit(self, self._chain(length), Shape(*images.shape[1:]))
             raise
 
-    def _check_batch(self, images: Tensor) -> None:
-        if images.ndim != 4 or images.shape[1] != self.in_channels:
-            raise UsageError(
-                f"{self.name} takes batches shaped [N, {self.in_channels}, height, width], not "
-                f"{list(images.shape)}. For one image, use model.transform(image)[None]."
-            )
 
-    def _check_fit(self, stages: Chain, shape: Shape) -> None:
-        if stages.output_shape(shape).fits:
-            return
-        sides = range(1, 4 * max(ZOO[self.name].image_size, self.image_size))
-        smallest = next(n for n in sides if stages.output_shape(Shape(shape.channels, n, n)).fits)
-        size = f"{shape.height}x{shape.width}"
-        if min(shape[1:]) < smallest:
-            message = f"{size} is too small for {self.name}: the smallest is {smallest}x{smallest}."
-        else:
-            message = (
-                f"This {self.name}'s dense layer takes images of {self.image_size}, not {size}."
-            )
-        raise UsageError(message) from None
+def check_batch(net: Any, images: Tensor) -> None:
+    if images.ndim != 4 or images.shape[1] != net.in_channels:
+        raise UsageError(
+            f"{net.name} takes batches shaped [N, {net.in_channels}, height, width], not "
+            f"{list(images.shape)}. For one image, use model.transform(image)[None]."
+        )
+
+
+def check_fit(net: Any, stages: Chain, shape: Shape) -> None:
+    if stages.output_shape(shape).fits:
+        return
+    sides = range(1, 4 * max(ZOO[net.name].image_size, net.image_size))
+    smallest = next(n for n in sides if stages.output_shape(Shape(shape.channels, n, n)).fits)
+    size = f"{shape.height}x{shape.width}"
+    if min(shape[1:]) < smallest:
+        message = f"{size} is too small for {net.name}: the smallest is {smallest}x{smallest}."
+    else:
+        message = f"This {net.name}'s dense layer takes images of {net.image_size}, not {size}."
+    raise UsageError(message) from None
 
 
 def initialise(modules: Iterable[nn.Module]) -> None:

@@ -3,17 +3,19 @@
 import itertools
 import random
 import signal
-from collections.abc import Iterable, Iterator
+from collections.abc import Generator, Iterable, Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 import torch
 from PIL import Image
 from torch import Tensor
+from torch.utils import _pytree as pytree
 from torch.utils.data import DataLoader, default_collate
 
-from torchslim.data import ImageDataset, Preprocessing
+from torchslim.data import ImageDataset, Preprocessing, quick
 from torchslim.errors import DataError, TorchslimError
 from torchslim.train.devices import core_count
 from torchslim.train.ranks import Ranks
@@ -35,46 +37,57 @@ class Examples:
 
     dataset: Any
     preprocessing: Preprocessing | None
-    outputs: np.ndarray | None = None  # For an ImageDataset, the model's output for each label.
-    labels_offset: int = 0  # For any other.
+    outputs: np.ndarray | None = None  # The model's output for each label, where that is known.
+    labels_offset: int = 0  # Where it is not.
     seed: int = 0
+    may_hurry: bool = False  # Whether the fast form of the preprocessing may stand in.
 
     def __len__(self) -> int:
         return len(self.dataset)
 
-    @property
+    @cached_property
     def labels(self) -> np.ndarray | None:
-        return None if self.outputs is None else self.outputs[self.dataset.labels]
+        known = isinstance(self.dataset, ImageDataset) and self.outputs is not None
+        return self.outputs[self.dataset.labels] if known else None  # type: ignore[index]
 
     def example(self, index: int, position: int) -> tuple[Any, Any]:
         dataset, seed = self.dataset, seed_for(self.seed, AUGMENTATION, position)
-        is_ours = isinstance(dataset, ImageDataset)
-        transform = (is_ours and dataset.transform) or self.preprocessing
+        is_ours, rng = isinstance(dataset, ImageDataset), np.random.default_rng(seed)
+        transform: Any = (is_ours and dataset.transform) or self.preprocessing
         if not (is_ours and isinstance(transform, Preprocessing)):  # It may use any generator.
             random.seed(seed)
             np.random.seed(seed)
             torch.default_generator.manual_seed(seed)
-        if is_ours:
-            image = dataset.transformed(
-                dataset.sample(index), transform, np.random.default_rng(seed)
-            )
-            label = dataset.labels[index]
-            return image, int(label if self.outputs is None else self.outputs[label])
-        image, target = dataset[index]
-        if isinstance(image, Image.Image) and self.preprocessing:
-            image = self.preprocessing(image)
+        if not is_ours:
+            image, target = dataset[index]
+            if isinstance(image, Image.Image) and transform:
+                image = transform(image)
+        elif self.may_hurry and dataset.is_photographic and quick.covers(transform):
+            image = dataset.using(index, lambda sample: quick.crop(transform, sample, rng))
+        else:
+            image = dataset.using(index, lambda sample: dataset.transformed(sample, transform, rng))
+        target = int(dataset.labels[index]) if is_ours else target
+        if self.outputs is not None:
+            return image, int(self.outputs[int(target)])
         return image, target - self.labels_offset if self.labels_offset else target
+
+    def load(self, draws: list[Draw]) -> Batch:
+        examples = [self.example(index, position) for index, position in draws]
+        if isinstance(examples[0][0], Image.Image):
+            raise DataError("The images need a transform. Set one, or preprocessing_name.")
+        images, targets = default_collate(examples)
+        return images, targets
 
     def __getitem__(self, draws: list[Draw]) -> Batch | TorchslimError:
         """An error is returned, since a worker that raises would bury it in a traceback."""
         try:
-            examples = [self.example(index, position) for index, position in draws]
-            if isinstance(examples[0][0], Image.Image):
-                raise DataError("The images need a transform. Set one, or preprocessing_name.")
-            images, targets = default_collate(examples)
+            return self.load(draws)
         except TorchslimError as error:
             return error
-        return images, targets
+
+
+def epoch_order(size: int, seed: int, epoch: int) -> np.ndarray:
+    return np.random.default_rng([seed, ORDER, epoch]).permutation(size)
 
 
 def shuffled_draws(
@@ -87,15 +100,15 @@ def shuffled_draws(
         for position in range(first, first + batch):
             if position // size != epoch:
                 epoch = position // size
-                order = np.random.default_rng([seed, ORDER, epoch]).permutation(size)
+                order = epoch_order(size, seed, epoch)
             draws.append((int(order[position % size]), position))
         yield draws
 
 
 def batches(
     examples: Examples, draws: Iterable[list[Draw]], workers: int | None, ranks: Ranks
-) -> Iterator[Batch]:
-    """Still on the host, and pinned if they are bound for a GPU."""
+) -> Generator[Batch, None, None]:
+    """Still on the host, and pinned if they are bound for a GPU. Close it to end its workers."""
     on_gpu, cores = ranks.device.type == "cuda", core_count() // ranks.local_count
     if workers is None:  # On a CPU the net needs the cores more.
         workers = min(max(cores - 1, 1), 12) if on_gpu else min(cores // 4, 4)
@@ -108,10 +121,17 @@ def batches(
         worker_init_fn=_leave_signals_to_the_trainer,
         generator=torch.Generator(),
     )
-    for batch in loader:
-        if isinstance(batch, TorchslimError):
-            raise batch
-        yield batch
+    loading: Any = iter(loader)
+    try:
+        for batch in loading:
+            if isinstance(batch, TorchslimError):
+                raise batch
+            yield batch
+    finally:
+        # A traceback can keep the iterator alive until exit, which would then wait for ever on
+        # workers that ignore SIGTERM.
+        if loader.num_workers:
+            loading._shutdown_workers()
 
 
 def _leave_signals_to_the_trainer(_: int) -> None:
@@ -121,8 +141,12 @@ def _leave_signals_to_the_trainer(_: int) -> None:
 
 
 def to_device(value: Any, device: torch.device, layout: torch.memory_format) -> Any:
+    """Also finishes the preprocessing that was left for the device."""
+    if isinstance(value, quick.Crop):
+        return quick.finish(quick.Crop(*(t.to(device, non_blocking=True) for t in value)), layout)
+
     def move(tensor: Tensor) -> Tensor:
         wanted = layout if tensor.ndim == 4 else torch.preserve_format
         return tensor.to(device, non_blocking=True, memory_format=wanted)
 
-    return torch.utils._pytree.tree_map_only(Tensor, move, value)
+    return pytree.tree_map_only(Tensor, move, value)

@@ -19,7 +19,12 @@ class Classes:
 
     count: int
     names: Sequence[str] | None = None
-    offset: int = 0  # What was subtracted from the labels that it was trained on.
+    offset: int | None = None  # What is subtracted from stored labels, once that is settled.
+
+    def widened(self, count: int) -> "Classes":
+        """For a head of another size. Labels past a narrower one are refused later."""
+        names = self.names and [*self.names, *[""] * (count - self.count)]
+        return Classes(count, names if count >= self.count else None, self.offset)
 
 
 def require_labels(dataset: ImageDataset) -> None:
@@ -35,6 +40,7 @@ def classes_for_training(
 ) -> Classes:
     """`known`, if that head serves this dataset; else the classes of a new head."""
     count, names = dataset.num_classes + dataset.labels_offset, dataset.class_names
+    arranged = _keys if offset is None else lambda names: [*map(name_key, names)]  # Then ids rule.
     if offset is None:
         offset = dataset.labels_offset or _offset_for(dataset, known.count if known else 0, as_slim)
         if offset:
@@ -42,8 +48,10 @@ def classes_for_training(
             log.info("The labels %s, so --labels_offset is %d", direction, offset)
     padded = [*["background"] * -offset, *names, *[""] * (count - len(names))] if names else None
     ours = Classes(count - offset, padded and padded[max(offset, 0) :], offset)
+    if ours.count == 1:
+        log.warning("The data has only one class, so there is nothing to learn")
     if known and known.count == ours.count and known.names:
-        same = not ours.names or _keys(ours.names) == _keys(known.names)
+        same = not ours.names or arranged(ours.names) == arranged(known.names)
         return Classes(known.count, known.names, offset) if same else ours
     return ours
 
@@ -72,10 +80,10 @@ def label_map(dataset: ImageDataset, model: Classes, offset: int | None) -> np.n
     used = np.unique(dataset.labels)
     outputs = None
     if dataset.class_names and model.names and offset is None:
-        outputs = _by_name(dataset, used, model.names, model.count)
+        outputs = by_name(dataset.class_names, used, model.names)
     if outputs is None:
-        if offset is None:
-            offset = dataset.labels_offset or model.offset or _offset_by_count(dataset, model.count)
+        offset = dataset.labels_offset or model.offset if offset is None else offset
+        offset = _offset_by_count(dataset, model.count) if offset is None else offset
         outputs = np.arange(used[-1] + 1) - offset
     for label in used[(outputs[used] < 0) | (outputs[used] >= model.count)][-1:]:
         raise DataError(
@@ -101,10 +109,9 @@ def _offset_by_count(dataset: ImageDataset, model_count: int) -> int:
     return offset
 
 
-def _by_name(
-    dataset: ImageDataset, used: np.ndarray, names: Sequence[str], count: int
-) -> np.ndarray | None:
-    theirs = [name_key(name) for name in dataset.class_names or ()]
+def by_name(stored: Sequence[str], used: np.ndarray, names: Sequence[str]) -> np.ndarray | None:
+    """None unless every label that is used has a name."""
+    theirs, count = [name_key(name) for name in stored], len(names)
     ours = [name_key(name) for name in names]
     if used[-1] >= len(theirs) or not all(theirs[label] for label in used):
         return None
@@ -114,7 +121,7 @@ def _by_name(
     output_of = {name: output for output, name in enumerate(ours)}
     if unknown := [theirs[label] for label in used if theirs[label] not in output_of]:
         raise DataError(
-            f"The model does not know the classes {listing(unknown, 5)} of {dataset.name}; it has "
+            f"The model does not know the classes {listing(unknown, 5)}; it has "
             f"{listing(names, 5)}. To match by id instead, pass --labels_offset=0."
         )
     log.info("The classes are in another order than the model's, and are matched by name")

@@ -2,15 +2,20 @@
 
 import os
 import pickle
+import random
 import signal
 import sys
 import tempfile
-from collections.abc import Callable
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TypeVar
 
+import numpy as np
 import torch
 import torch.multiprocessing as mp
+from tqdm import tqdm
 
 from torchslim.errors import TorchslimError, TrainingError, UsageError
 from torchslim.notices import showing_notices
@@ -26,7 +31,7 @@ def run_on_clones(job: Callable[[Ranks], Result], settings: DeviceSettings) -> R
     """Returns the chief's result. Clones get copies of whatever `job` holds."""
     if settings.num_clones == 1 or is_launched():
         return _run(job, settings.clone_on_cpu)
-    choose_device(settings.clone_on_cpu, 0, settings.num_clones)
+    choose_device(settings.clone_on_cpu, settings.num_clones - 1)
     with tempfile.TemporaryDirectory(prefix="torchslim-") as name:
         folder = Path(name)
         try:
@@ -41,8 +46,23 @@ def run_on_clones(job: Callable[[Ranks], Result], settings: DeviceSettings) -> R
 
 
 def _run(job: Callable[[Ranks], Result], on_cpu: bool, rendezvous: str = "env://") -> Result:
-    with joined(on_cpu, rendezvous) as ranks, showing_notices(ranks.is_chief):
+    with (
+        joined(on_cpu, rendezvous) as ranks,
+        showing_notices(ranks.is_chief),
+        _keeping_random_state(ranks.device),
+    ):
         return job(ranks)
+
+
+@contextmanager
+def _keeping_random_state(device: torch.device) -> Iterator[None]:
+    python_state, numpy_state = random.getstate(), np.random.get_state()
+    try:
+        with torch.random.fork_rng([device] if device.type == "cuda" else []):
+            yield
+    finally:
+        random.setstate(python_state)
+        np.random.set_state(numpy_state)
 
 
 def _supervise(folder: Path, settings: DeviceSettings) -> None:
@@ -64,10 +84,12 @@ def _supervise(folder: Path, settings: DeviceSettings) -> None:
     finally:
         for process in clones.processes:
             process.kill()
-    if signals and not (folder / "result").exists():
-        raise Stopped(signals[0])
-    for path in sorted(folder.glob("error-*")):
-        raise pickle.loads(path.read_bytes())
+    errors = [pickle.loads(path.read_bytes()) for path in sorted(folder.glob("error-*"))]
+    for error in errors:
+        if not isinstance(error, Stopped):
+            raise error
+    if errors or not (folder / "result").exists():
+        raise Stopped(signals[0] if signals else signal.SIGTERM)
 
 
 def _clone(rank: int, folder: Path, settings: DeviceSettings) -> None:
@@ -76,6 +98,7 @@ def _clone(rank: int, folder: Path, settings: DeviceSettings) -> None:
         RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=count, LOCAL_WORLD_SIZE=count
     )
     torch.set_num_threads(max(core_count() // settings.num_clones, 1))
+    tqdm.set_lock(threading.RLock())  # Its own is a semaphore, which a killed clone would leak.
     try:
         job = pickle.loads((folder / "job").read_bytes())
         result = _run(job, settings.clone_on_cpu, f"file://{folder.as_posix()}/rendezvous")

@@ -2,29 +2,42 @@
 
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
 from torch import nn
 
 from torchslim.errors import TrainingError, UsageError
+from torchslim.fast.inference import optimize
 from torchslim.nets.net import Net
+
+_REPAID_AFTER = 16  # Images.
 
 
 def core_count() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-def choose_device(on_cpu: bool, local_rank: int = 0, local_count: int = 1) -> torch.device:
+def choose_device(on_cpu: bool, local_rank: int | None = None) -> torch.device:
     if on_cpu or not torch.cuda.is_available():
         return torch.device("cpu")
-    if local_count > torch.cuda.device_count():
+    if local_rank is not None and local_rank >= torch.cuda.device_count():
         raise UsageError(
-            f"{local_count} clones need as many GPUs, and there are {torch.cuda.device_count()}. "
+            f"Each clone needs a GPU of its own, and there are {torch.cuda.device_count()}. "
             "Lower --num_clones, or pass --clone_on_cpu."
         )
-    return torch.device("cuda", local_rank if local_count > 1 else torch.cuda.current_device())
+    return torch.device("cuda", torch.cuda.current_device() if local_rank is None else local_rank)
+
+
+def autocast(device: torch.device, dtype: torch.dtype | None) -> AbstractContextManager:
+    return torch.autocast(device.type, dtype) if dtype else nullcontext()
+
+
+def for_inference(model: nn.Module, image_count: int, device: torch.device) -> nn.Module:
+    """The optimised form, where there are enough images to repay making it."""
+    worth_it = isinstance(model, Net) and device.type == "cpu" and image_count >= _REPAID_AFTER
+    return optimize(model) if worth_it else model  # type: ignore[arg-type]
 
 
 def autocast_dtype(precision: str, device: torch.device) -> torch.dtype | None:
@@ -82,11 +95,20 @@ def overriding(owner: Any, name: str, value: Any) -> Iterator[None]:
 @contextmanager
 def full_float32() -> Iterator[None]:
     """cuDNN rounds float32 to TF32 by default, which breaks agreement with TensorFlow."""
-    with (
-        overriding(torch.backends.cudnn.conv, "fp32_precision", "ieee"),  # type: ignore[attr-defined]
-        overriding(torch.backends.cuda.matmul, "fp32_precision", "ieee"),
-    ):
+    backends: Any = torch.backends
+    cudnn, matmul = backends.cudnn, backends.cuda.matmul
+    before = {owner: owner.fp32_precision for owner in (cudnn.conv, cudnn.rnn, matmul)}
+    # The older switches set the newer ones too. The reverse leaves PyTorch in a state it refuses.
+    switches = [cudnn] + [matmul] * (before[matmul] == "tf32")
+    for switch in switches:
+        switch.allow_tf32 = False
+    try:
         yield
+    finally:
+        for switch in switches:
+            switch.allow_tf32 = before[cudnn.conv if switch is cudnn else matmul] == "tf32"
+        for owner, precision in before.items():
+            owner.fp32_precision = precision
 
 
 @contextmanager

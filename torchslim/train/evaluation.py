@@ -1,7 +1,7 @@
 """Scores a checkpoint or a module on a dataset."""
 
 import logging
-import os
+from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -13,6 +13,7 @@ from torchslim.data import ImageDataset
 from torchslim.data.opening import DataSource
 from torchslim.errors import UsageError
 from torchslim.io.events import EventWriter
+from torchslim.io.files import spare_inputs
 from torchslim.nets.net import Net
 from torchslim.options import DataOptions
 from torchslim.train import devices, reports
@@ -22,7 +23,7 @@ from torchslim.train.inputs import examples_for, output_width, preprocessing_for
 from torchslim.train.ranks import Ranks
 from torchslim.train.recipe import Loss
 from torchslim.train.scores import Scores, score
-from torchslim.train.settings import EvalSettings, ModelSettings
+from torchslim.train.settings import EvalSettings, ModelSettings, paths_as_settings
 from torchslim.weights.loading import load
 from torchslim.weights.saving import unwrapped
 
@@ -36,11 +37,12 @@ def evaluate(
 
     `settings` are the flags of `torchslim eval`. With `loss`, its mean is reported too.
     """
-    if isinstance(model, str | os.PathLike):
-        model, settings["ckpt"] = None, model
-    if isinstance(data, str | os.PathLike):
-        data, settings["data"] = None, data
+    model, data = paths_as_settings(settings, ckpt=model, data=data)
     chosen = EvalSettings.from_keywords(**settings)
+    for output in chosen.predictions, chosen.confusion_matrix:
+        spare_inputs(
+            output, chosen.data, chosen.ckpt if Path(chosen.ckpt or "").is_file() else None
+        )
     if (model is None) == (chosen.ckpt is None):
         raise UsageError("Give one thing to score: --ckpt, or from Python a model.")
     if data is None and chosen.data is None:
@@ -81,7 +83,7 @@ def _evaluate(
             )
     preprocessing, classes = preprocessing_for(model, s), None
     if isinstance(model, Net):
-        classes = Classes(model.num_classes, model.labels, model.labels_offset)
+        classes = Classes(model.num_classes, model.labels, model.labels_offset or None)
         if not model.num_classes and loss is None:
             raise UsageError(f"This {model.name} has no classifier to score. Fine-tune it first.")
     elif loss is None:
@@ -90,9 +92,10 @@ def _evaluate(
     names = None
     if classes:
         names = classes.names or _names_from_data(data, examples.outputs, classes.count)
-    limit = s.max_num_batches and s.max_num_batches * s.batch_size
-    with devices.explaining_memory("Lower --batch_size."), devices.placed(model, ranks.device):
-        scores = score(model, examples, names, s.batch_size, s.num_workers, ranks, loss, limit)
+    with devices.explaining_memory("Lower --batch_size."), ExitStack() as stack:
+        for module in (each for each in (model, loss) if isinstance(each, nn.Module)):
+            stack.enter_context(devices.placed(module, ranks.device))
+        scores = score(model, examples, names, s, ranks, loss)
     if ranks.is_chief:
         _write_reports(scores, data, getattr(model, "global_step", 0), s)
     return scores

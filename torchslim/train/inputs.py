@@ -3,24 +3,22 @@
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from torchslim.data import ImageDataset, Preprocessing
-from torchslim.errors import TorchslimError, UsageError
+from torchslim.errors import UsageError
 from torchslim.train.batches import Examples, to_device
-from torchslim.train.classes import Classes, label_map, require_labels
+from torchslim.train.classes import Classes, by_name, label_map, require_labels
 from torchslim.train.devices import evaluating
 from torchslim.train.settings import ModelSettings
 
 
 def preprocessing_for(model: nn.Module, settings: ModelSettings) -> Preprocessing | None:
     """For evaluation. None leaves it to the dataset's own transform."""
-    own, name, size = (
-        getattr(model, "transform", None),
-        settings.preprocessing_name,
-        settings.image_size,
-    )
+    name, size = settings.preprocessing_name, settings.image_size
+    own = getattr(model, "transform", None)
     if isinstance(own, Preprocessing):
         return replace(own, name=name or own.name, size=size or own.size)
     if name and not size:
@@ -33,27 +31,21 @@ def examples_for(
     preprocessing: Preprocessing | None,
     classes: Classes | None,
     labels_offset: int | None,
-    seed: int = 0,
-    trained_on: bool = False,
 ) -> Examples:
-    if not isinstance(dataset, ImageDataset):
-        return Examples(dataset, preprocessing, None, labels_offset or 0, seed)
-    require_labels(dataset)
-    if classes is None:
-        classes, labels_offset = (
-            Classes(dataset.num_classes),
-            labels_offset or dataset.labels_offset,
-        )
-    elif trained_on and not classes.names:  # Its offset is settled, even if it is zero.
-        labels_offset = classes.offset
-    return Examples(dataset, preprocessing, label_map(dataset, classes, labels_offset), 0, seed)
+    if isinstance(dataset, ImageDataset):
+        require_labels(dataset)
+        classes = classes or Classes(dataset.num_classes, offset=dataset.labels_offset)
+        return Examples(dataset, preprocessing, label_map(dataset, classes, labels_offset))
+    names = getattr(dataset, "classes", None)  # As torchvision's datasets have.
+    if names and classes and classes.names and labels_offset is None:
+        outputs = by_name([str(name) for name in names], np.arange(len(names)), classes.names)
+        return Examples(dataset, preprocessing, outputs)
+    return Examples(dataset, preprocessing, labels_offset=labels_offset or 0)
 
 
 def sample_batch(dataset: Any, preprocessing: Preprocessing | None, model: nn.Module) -> Any:
-    batch = Examples(dataset, preprocessing)[[(0, 0), (0, 1)]]
-    if isinstance(batch, TorchslimError):
-        raise batch
-    return to_device(batch[0], _home(model), torch.preserve_format)
+    images, _ = Examples(dataset, preprocessing).load([(0, 0), (0, 1)])
+    return to_device(images, _home(model), torch.preserve_format)
 
 
 def output_width(model: nn.Module, images: Any) -> int:

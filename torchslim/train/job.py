@@ -4,7 +4,7 @@ import logging
 import re
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -16,13 +16,14 @@ from torchslim.data.opening import DataSource
 from torchslim.data.splits import held_out
 from torchslim.errors import CheckpointError, TrainingError, UsageError, listing
 from torchslim.nets.net import AUX, Net
-from torchslim.nets.registry import ZOO, canonical_name
+from torchslim.nets.registry import canonical_name
 from torchslim.options import DataOptions
 from torchslim.train import warm_start
 from torchslim.train.batches import Examples
 from torchslim.train.classes import Classes
 from torchslim.train.inputs import examples_for, output_width, preprocessing_for, sample_batch
 from torchslim.train.ranks import Ranks
+from torchslim.train.resuming import position_of
 from torchslim.train.run_folder import RunFolder
 from torchslim.train.settings import TrainSettings
 from torchslim.train.state import Position
@@ -37,8 +38,6 @@ from torchslim.weights.source import Source, open_source
 
 log = logging.getLogger(__name__)
 
-_EPOCHS, _EPOCHS_FROM_SCRATCH = 5, 50
-
 
 @dataclass
 class Job:
@@ -50,8 +49,9 @@ class Job:
     training: Examples
     validation: Examples | None
     flatten: dict[str, int]
-    trainable: set[str]  # Keys of the state dict.
+    trainable: set[str]  # Keys of the state dict, statistics among them.
     uses_aux: bool
+    classifies: bool  # Whether the loss is our cross-entropy.
     card: Card
 
     @property
@@ -84,10 +84,8 @@ def prepared(
 
 
 def _open_data(data: Any, validation: Any, settings: TrainSettings) -> tuple[Any, Any]:
-    options, wants_scores = (
-        DataOptions(**settings.only(DataOptions)),
-        settings.eval_every_n_steps != 0,
-    )
+    options = DataOptions(**settings.only(DataOptions))
+    wants_scores = settings.eval_every_n_steps != 0
     if validation is None and settings.validation_data and wants_scores:
         validation = DataSource(settings.validation_data, options).open(None)
     if data is None:
@@ -114,7 +112,8 @@ def _claim(
     if ranks.is_chief:
         held.enter_context(folder.claimed())
     if resumed := folder.newest_whole():
-        unused = f", not from {settings.ckpt}" if settings.ckpt else ""
+        elsewhere = settings.ckpt and not resumed.title.startswith(str(Path(settings.ckpt)))
+        unused = f", not from {settings.ckpt}" if elsewhere else ""
         log.warning(
             "Resuming from %s%s. To start anew, pass another --train_dir", resumed.title, unused
         )
@@ -168,26 +167,24 @@ def _complete(
     settings: TrainSettings,
     classifies: bool,
 ) -> Job:
-    model, flatten = start.model, {}
+    model, flatten, input_shape = start.model, {}, None
     preprocessing = preprocessing_for(model, settings)
     augmenting = preprocessing and replace(
         preprocessing, training=True, fast_mode=settings.fast_mode, use_boxes=settings.use_boxes
     )
     if not isinstance(model, Net):
         images = sample_batch(data, augmenting, model)
-        flatten = _flattens(model, images)
+        input_shape = list(images.shape[1:]) if isinstance(images, Tensor) else None
+        flatten = _flattens(model, input_shape)
         if classifies:
             known = Classes(output_width(model, images))
-            found = warm_start.classes_of(data, settings, known)
-            start.classes = (
-                found if found.count == known.count else replace(known, offset=found.offset)
-            )
+            start.classes = warm_start.classes_of(data, settings, known).widened(known.count)
     if start.given:
         _fill_own(start, resumed, flatten, settings)
-    position = _position(start, resumed, len(data), settings)
-    card = card_of(model)
+    position = position_of(start, resumed, data, settings)
+    card = replace(card_of(model), input_shape=input_shape)
     if classes := start.classes:
-        card.labels, card.labels_offset = list(classes.names or ()) or None, classes.offset
+        card.labels, card.labels_offset = list(classes.names or ()) or None, classes.offset or 0
         if isinstance(model, Net):
             model.labels, model.labels_offset = card.labels, card.labels_offset
     if preprocessing:
@@ -196,7 +193,8 @@ def _complete(
     uses_aux = isinstance(model, Net) and model.aux_fits(size, size)
     trainable = _trainable(start, position, uses_aux, settings)
     offset = settings.labels_offset
-    training = examples_for(data, augmenting, classes, offset, settings.seed, trained_on=True)
+    training = examples_for(data, augmenting, classes, offset)
+    training.seed, training.may_hurry = settings.seed, not settings.strict_slim
     scoring = (
         None if validation is None else examples_for(validation, preprocessing, classes, offset)
     )
@@ -211,13 +209,14 @@ def _complete(
         flatten,
         trainable,
         uses_aux,
+        classifies,
         card,
     )
 
 
-def _flattens(model: nn.Module, images: Any) -> dict[str, int]:
+def _flattens(model: nn.Module, input_shape: list[int] | None) -> dict[str, int]:
     try:
-        return find_flattens(model, images.shape[1:]) if isinstance(images, Tensor) else {}
+        return find_flattens(model, input_shape) if input_shape else {}
     except UsageError:
         log.warning("Dense kernels are saved in PyTorch's order: the flatten order is unclear")
         return {}
@@ -238,22 +237,12 @@ def _fill_own(
         restore(model, settings.ckpt, scope, exclude, weights=settings.weights, flatten=flatten)
 
 
-def _position(start: Start, resumed: Source | None, size: int, settings: TrainSettings) -> Position:
-    if resumed is None:
-        epochs = _EPOCHS if start.pretrained else _EPOCHS_FROM_SCRATCH
-        return Position(epochs, heads_only=start.replaced_heads and not settings.strict_slim)
-    if resumed.card and resumed.card.run:
-        return Position(**{each.name: resumed.card.run[each.name] for each in fields(Position)})
-    step = resumed.global_step  # slim wrote it, so its statistics may lag.
-    seen = step * settings.batch_size * settings.num_clones
-    return Position(seen // size + _EPOCHS, seen, statistics_since=step)
-
-
 def _trainable(
     start: Start, position: Position, uses_aux: bool, settings: TrainSettings
 ) -> set[str]:
     model, scopes = start.model, (settings.trainable_scopes or "").strip(", ")
-    chosen = candidates = [v for v in variables_of(model) if v.tensor.requires_grad]
+    frozen_by_user = {p for p in model.parameters() if not p.requires_grad}
+    chosen = candidates = [v for v in variables_of(model) if v.tensor not in frozen_by_user]
     position.heads_only &= not scopes
     if position.heads_only:
         chosen = [v for v in candidates if v.key.split(".")[0] in model.head_names]
@@ -265,19 +254,9 @@ def _trainable(
         log.info("The auxiliary head does not fit this image size, and is not trained")
         idle = [variable for variable in candidates if variable.path.startswith(AUX)]
     chosen = without(chosen, idle)
-    if not chosen:
+    if not any(variable.tensor.requires_grad for variable in chosen):
         raise UsageError("There is nothing to train. Check --trainable_scopes.")
     random = [v for v in without(start.untrained, chosen + idle) if v.tensor.requires_grad]
     if layers := dict.fromkeys(variable.key.split(".")[0] for variable in random):
         log.warning("Neither restored nor trained, so left at random values: %s", listing(layers))
     return {variable.key for variable in chosen}
-
-
-def default_learning_rate(model: nn.Module, settings: TrainSettings) -> float:
-    if settings.learning_rate is not None:
-        return settings.learning_rate
-    return (
-        ZOO[model.name].learning_rate
-        if isinstance(model, Net) and not settings.strict_slim
-        else 0.01
-    )

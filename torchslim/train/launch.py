@@ -1,28 +1,22 @@
 """`fit`, the one function that trains."""
 
 import logging
-import os
-import random
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-import torch
 from torch import nn
 
 from torchslim.errors import UsageError
 from torchslim.nets.net import Net
 from torchslim.train.clones import run_on_clones
 from torchslim.train.job import prepared
-from torchslim.train.loop import Trainer
+from torchslim.train.loop import train
 from torchslim.train.ranks import Ranks
 from torchslim.train.recipe import Loss
 from torchslim.train.scores import Scores
-from torchslim.train.settings import TrainSettings
+from torchslim.train.settings import TrainSettings, paths_as_settings
 from torchslim.weights.saving import unwrapped
 
 log = logging.getLogger(__name__)
@@ -53,12 +47,9 @@ def fit(
     target)` replaces the cross-entropy. `settings` are the flags of `torchslim train`.
     The run resumes if `train_dir` holds one.
     """
-    if isinstance(model, str | os.PathLike):
-        model, settings["ckpt"] = None, model
-    if isinstance(data, str | os.PathLike):
-        data, settings["data"] = None, data
-    if isinstance(validation, str | os.PathLike):
-        validation, settings["validation_data"] = None, validation
+    model, data, validation = paths_as_settings(
+        settings, ckpt=model, data=data, validation_data=validation
+    )
     chosen = TrainSettings.from_keywords(**settings)
     if data is None and chosen.data is None:
         raise UsageError("Give the images to train on with --data.")
@@ -79,27 +70,12 @@ def _train(
     settings: TrainSettings,
     ranks: Ranks,
 ) -> Trained:
-    with (
-        _keeping_random_state(ranks.device),
-        prepared(model, data, validation, settings, ranks, classifies=loss is None) as job,
-    ):
-        trainer = Trainer(job, loss, ranks)
-        step = trainer.run()
+    with prepared(model, data, validation, settings, ranks, classifies=loss is None) as job:
+        step, scores = train(job, loss, ranks)
     if isinstance(job.model, Net):
         job.model.global_step = step
     best = job.folder.best and job.folder.prefix(job.folder.best[0])
-    return Trained(job.model.eval(), job.folder.prefix(step), step, trainer.scores, best)
-
-
-@contextmanager
-def _keeping_random_state(device: torch.device) -> Iterator[None]:
-    python_state, numpy_state = random.getstate(), np.random.get_state()
-    try:
-        with torch.random.fork_rng([device] if device.type == "cuda" else []):
-            yield
-    finally:
-        random.setstate(python_state)
-        np.random.set_state(numpy_state)
+    return Trained(job.model.eval(), job.folder.prefix(step), step, scores, best)
 
 
 def _take_over(model: nn.Module, trained: nn.Module) -> None:

@@ -5,14 +5,16 @@ import math
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
 
+import numpy as np
+import torch
 from torch import Tensor
 from tqdm import tqdm
 
 from torchslim.data.sheets import label_text, tiled, viewable
 from torchslim.io.events import EventWriter
 from torchslim.nets.net import Net
+from torchslim.train.batches import to_device
 from torchslim.train.devices import evaluating
 from torchslim.train.job import Job
 from torchslim.train.scores import Scores
@@ -23,6 +25,7 @@ log = logging.getLogger(__name__)
 
 MAIN_LOSS = "losses/softmax_cross_entropy_loss/value"
 AUX_LOSS = "losses/aux_loss/value"
+CLONE_LOSS, L2_LOSS = "Losses/clone_loss", "Losses/regularization_loss"
 
 
 class Monitor:
@@ -38,7 +41,7 @@ class Monitor:
             disable=None if active else True,
             leave=False,
         )
-        self._since, self._since_step, self._waited = time.perf_counter(), step, 0.0
+        self._since, self._since_step, self.waited = time.perf_counter(), step, 0.0
         self._last_summary = -math.inf
 
     def close(self) -> None:
@@ -48,7 +51,7 @@ class Monitor:
     def waiting_for_data(self) -> Iterator[None]:
         start = time.perf_counter()
         yield
-        self._waited += time.perf_counter() - start
+        self.waited += time.perf_counter() - start
 
     @contextmanager
     def paused(self) -> Iterator[None]:
@@ -57,13 +60,20 @@ class Monitor:
         yield
         self._since += time.perf_counter() - start
 
-    def stepped(self) -> None:
+    def stepped(self, state: TrainingState) -> None:
         self._bar.update()
+        if (
+            self._events
+            and 0 < self._job.settings.save_summaries_secs <= time.monotonic() - self._last_summary
+        ):
+            with self.paused():
+                self._summarise(state, self._events)
+            self._last_summary = time.monotonic()
 
     def report(self, step: int, values: dict[str, float]) -> None:
         elapsed = time.perf_counter() - self._since
-        pace, waiting = (step - self._since_step) / elapsed, self._waited / elapsed
-        self._since, self._since_step, self._waited = time.perf_counter(), step, 0.0
+        pace, waiting = (step - self._since_step) / elapsed, self.waited / elapsed
+        self._since, self._since_step, self.waited = time.perf_counter(), step, 0.0
         speeds = {"global_step/sec": pace, "images/sec": pace * self._step_size}
         if self._events:
             self._events.scalars(step, {**values, **speeds, "data_wait/fraction": waiting})
@@ -79,13 +89,12 @@ class Monitor:
         if self._events:
             self._events.scalars(step, scores.summaries())
 
-    def summarise(self, state: TrainingState, images: Any, targets: Any) -> None:
-        """Sample images and histograms, if they are due."""
-        settings, events = self._job.settings, self._events
-        due = 0 < settings.save_summaries_secs <= time.monotonic() - self._last_summary
-        if not (events and due):
-            return
-        self._last_summary = time.monotonic()
+    def _summarise(self, state: TrainingState, events: EventWriter) -> None:
+        """Sample images and histograms."""
+        settings, examples = self._job.settings, self._job.training
+        indices = np.random.default_rng(state.step).integers(len(examples), size=9).tolist()
+        images, targets = examples.load([(index, state.step + index) for index in indices])
+        images = to_device(images, torch.device("cpu"), torch.preserve_format)
         if isinstance(images, Tensor) and images.ndim == 4 and images.isfinite().all():
             pictures = [viewable(image) for image in images[:9]]
             captions = [""] * len(pictures)
@@ -105,7 +114,7 @@ class Monitor:
         self, net: Net, images: Tensor, step: int, events: EventWriter
     ) -> None:
         with evaluating(net):
-            maps = net.end_points(images)
+            maps = net.end_points(images.to(next(net.parameters()).device))
         for name, values in maps.items():
             events.histogram(step, f"activations/{name}", values.float().cpu().numpy())
             events.scalars(step, {f"sparsity/{name}": float((values == 0).float().mean())})

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from torchslim.data.class_names import as_list, read_labels_file
+from torchslim.data.class_names import names_by_id
 from torchslim.data.sheets import label_text
 from torchslim.errors import DataError, UsageError
 from torchslim.nets.net import Net
@@ -18,8 +18,7 @@ log = logging.getLogger(__name__)
 
 def class_names(model: Net, labels_file: str | None) -> Sequence[str] | None:
     if labels_file:
-        listed = read_labels_file(Path(labels_file).expanduser())
-        names = (as_list(listed) or []) if isinstance(listed, dict) else listed
+        names = names_by_id(Path(labels_file).expanduser())
         names = names[1:] if len(names) == model.num_classes + 1 and not names[0] else names
         if len(names) != model.num_classes:
             raise DataError(
@@ -47,11 +46,12 @@ def predict(
         raise UsageError(f"This {model.name} has no classifier. Fine-tune it first.")
     device = devices.choose_device(on_cpu)
     with devices.explaining_memory("Lower --batch_size."), devices.placed(model, device):
+        fast = devices.for_inference(model, len(files), device)
         for start in range(0, len(files), batch_size):
             batch = files[start : start + batch_size]
             images = torch.stack([model.transform(file) for file in batch])
             with devices.evaluating(model):
-                logits = model(images.to(device, memory_format=torch.channels_last))
+                logits = fast(images.to(device, memory_format=torch.channels_last))
             best = logits.softmax(1).topk(min(top_k, model.num_classes))
             for file, shares, ids in zip(batch, best[0].tolist(), best[1].tolist(), strict=True):
                 labels = [label_text(names, each) for each in ids]

@@ -1,5 +1,7 @@
 """This process's place among those that share a job. Alone, every collective is a no-op."""
 
+import atexit
+import functools
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -64,11 +66,15 @@ class Ranks:
         if self.is_chief:
             self.any(False)
 
-    def parallel(self, model: nn.Module) -> nn.Module:
+    def parallel(self, model: nn.Module, all_used: bool) -> nn.Module:
         if self.count == 1:
             return model
         on_gpu = self.device.type == "cuda"
-        wrapped = DistributedDataParallel(model, device_ids=[self.device.index] if on_gpu else None)
+        wrapped = DistributedDataParallel(
+            model,
+            device_ids=[self.device.index] if on_gpu else None,
+            find_unused_parameters=not all_used,
+        )
         if not on_gpu and self.count > 2:
             wrapped.register_comm_hook(self.count, _mean_in_rank_order)
         return wrapped
@@ -90,12 +96,27 @@ def joined(on_cpu: bool, rendezvous: str = "env://") -> Iterator[Ranks]:
         return
     rank, local_rank = int(os.environ["RANK"]), int(os.environ.get("LOCAL_RANK", 0))
     local_count = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
-    device, ours = choose_device(on_cpu, local_rank, local_count), not dist.is_initialized()
+    device = choose_device(on_cpu, local_rank)
     if device.type == "cuda":
         torch.cuda.set_device(device)
-    if ours:
+    # The groups last as long as the process: meeting twice through one store can hang.
+    if not dist.is_initialized():
         backend = "nccl" if device.type == "cuda" else "gloo"
         dist.init_process_group(backend, rendezvous, _PATIENCE, count, rank)
-    yield Ranks(device, rank, count, local_count, dist.new_group(backend="gloo", timeout=_PATIENCE))
-    if ours:  # After an error the others may be inside a collective, and this could hang.
+        atexit.register(_leave)
+    try:
+        yield Ranks(device, rank, count, local_count, _host_group(dist.group.WORLD))
+    except Exception:
+        atexit.unregister(_leave)  # The others may be inside a collective, and leaving could hang.
+        raise
+
+
+@functools.cache
+def _host_group(world: object) -> Any:
+    return dist.new_group(backend="gloo", timeout=_PATIENCE)
+
+
+def _leave() -> None:
+    _host_group.cache_clear()
+    if dist.is_initialized():
         dist.destroy_process_group()

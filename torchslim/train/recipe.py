@@ -92,4 +92,6 @@ def regularized(model: nn.Module) -> list[Tensor]:
 
 def l2_loss(tensors: Sequence[Tensor], weight_decay: float) -> Tensor | float:
     with torch.no_grad():
-        return sum(tensor.square().sum() for tensor in tensors) * (weight_decay / 2)
+        return sum(part.square().sum() for tensor in tensors for part in tensor.split(256)) * (
+            weight_decay / 2
+        )

@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from pathlib import Path
+from pathlib import Path, PureWindowsPath
 from typing import Any
 
 import filelock
@@ -52,9 +52,21 @@ class RunFolder:
             for partial in filter(Path.is_file, self.path.glob(PARTIAL_PATTERN)):
                 partial.unlink()
             self._read_ledger()
+            self._refuse_intruders()
             yield
         finally:
             lock.release()
+
+    def _refuse_intruders(self) -> None:
+        """A checkpoint that was put here by hand must be neither resumed nor written over."""
+        stated = [PureWindowsPath(name).name for name in state_file.read_state(self.path)[-1:]]
+        steps = self.steps()
+        for latest in (step for step in steps if self.prefix(step).name in stated):
+            for step in (step for step in steps if step > latest and step not in self._written):
+                raise TrainingError(
+                    f"{self.prefix(step)} is not part of the run there, which is at step {latest}. "
+                    f"Move it away, or name it in {self.path / state_file.NAME}."
+                )
 
     def newest_whole(self) -> Source | None:
         """The checkpoint to resume from. Every array is verified, so that none fails later."""
@@ -87,7 +99,7 @@ class RunFolder:
         state_file.write_state(self.path, names)
 
     def record_accuracy(self, step: int, accuracy: float) -> None:
-        if self.best is None or accuracy > self.best[1]:
+        if self.best is None or accuracy >= self.best[1]:
             self.best = step, accuracy
             self._write_ledger()
 

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from contextlib import closing
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -10,11 +11,14 @@ import torch
 from torch import Tensor, nn
 from tqdm import tqdm
 
+from torchslim.data import ImageDataset
 from torchslim.data.sheets import label_text
-from torchslim.errors import DataError
+from torchslim.data.splits import UNSPLIT
+from torchslim.errors import DataError, plural
 from torchslim.train import batches, devices
 from torchslim.train.batches import Examples
 from torchslim.train.ranks import Ranks
+from torchslim.train.settings import EvalSettings, TrainSettings
 
 
 @dataclass
@@ -74,7 +78,8 @@ class Scores:
         return values | loss if len(self.labels) else loss
 
     def __str__(self) -> str:
-        images = f"on {self.count} {self.split} images".replace("  ", " ")
+        images = f"on {plural(self.count, 'image')}"
+        images += f" of the {self.split} split" if self.split not in ("", UNSPLIT) else ""
         if not len(self.labels):
             return f"loss {self.loss:.4f} {images}"
         return f"accuracy {self.accuracy:.4f}, recall at 5 {self.recall_5:.4f} {images}"
@@ -84,26 +89,27 @@ def score(
     model: nn.Module,
     examples: Examples,
     class_names: Sequence[str] | None,
-    batch_size: int,
-    workers: int | None,
+    settings: TrainSettings | EvalSettings,
     ranks: Ranks,
     loss: Callable[[Any, Any], Tensor] | None = None,
-    limit: int | None = None,
+    as_written: bool = False,
 ) -> Scores:
     """Each rank takes one stretch of the dataset, so none is padded and none counts twice."""
-    count = min(len(examples), limit or len(examples))
+    batch_size, most_batches = settings.batch_size, getattr(settings, "max_num_batches", None)
+    count = min(len(examples), (most_batches or len(examples)) * batch_size)
     share = range(count * ranks.rank // ranks.count, count * (ranks.rank + 1) // ranks.count)
     starts = range(0, len(share), batch_size)
     draws = ([(index, index) for index in share[n : n + batch_size]] for n in starts)
     rows, loss_sum, width = [torch.zeros(0, 4, dtype=torch.float64)], 0.0, 0
-    stream = batches.batches(examples, draws, workers, ranks)
-    hidden = None if ranks.is_chief else True
-    with devices.evaluating(model):
-        for start, batch in zip(
-            tqdm(starts, "Scoring", unit="batch", leave=False, disable=hidden), stream, strict=True
-        ):
+    stream = batches.batches(examples, draws, settings.num_workers, ranks)
+    bar = tqdm(
+        starts, "Scoring", unit="batch", leave=False, disable=None if ranks.is_chief else True
+    )
+    fast = model if as_written else devices.for_inference(model, len(share), ranks.device)
+    with devices.evaluating(model), closing(stream):
+        for start, batch in zip(bar, stream, strict=True):
             images, labels = batches.to_device(batch, ranks.device, devices.memory_format(model))
-            logits = model(images)
+            logits = fast(images)
             if loss:
                 loss_sum += float(loss(logits, labels)) * len(share[start : start + batch_size])
             if not loss or _is_classification(logits, labels):
@@ -122,7 +128,7 @@ def score(
         predictions.astype(int),
         confidences,
         places.astype(int),
-        getattr(examples.dataset, "split", "") if examples.outputs is not None else "",
+        examples.dataset.split if isinstance(examples.dataset, ImageDataset) else "",
     )
 
 

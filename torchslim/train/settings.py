@@ -1,5 +1,6 @@
 """The settings of training and evaluation. Each class is one group of flags in the help."""
 
+import os
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,6 +16,13 @@ def _rare(default: Any, help: str, **about: Any) -> Any:
 
 def _share(default: float | None, help: str) -> Any:
     return _rare(default, help, at_least=0, at_most=1)
+
+
+def paths_as_settings(settings: dict[str, Any], **arguments: Any) -> list[Any]:
+    """Moves each argument that is a path into the setting of its name, and returns the others."""
+    paths = {name: v for name, v in arguments.items() if isinstance(v, str | os.PathLike)}
+    settings.update(paths)
+    return [None if name in paths else value for name, value in arguments.items()]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -76,6 +84,7 @@ class RunSettings(Options):
     )
     seed: int = option(0, "for initial values, order, augmentation and dropout", at_least=0)
     strict_slim: bool = option(False, "slim's arithmetic, with its pitfalls, to replicate a run")
+    compile: bool = _rare(False, "use torch.compile, and on a GPU CUDA graphs")
     sync_replicas: bool = _rare(False, "make each step of replicas_to_aggregate workers' batches")
     replicas_to_aggregate: int = _rare(1, "see sync_replicas", at_least=1)
 
@@ -88,6 +97,10 @@ class FineTuneSettings(Options):
         None, "scopes to train, or `all` (default: the heads if they had to be replaced, else all)"
     )
     checkpoint_exclude_scopes: str | None = option(None, "scopes to start from initial values")
+    cache_features: bool | None = _rare(
+        None, "keep frozen layers' outputs between epochs (default: in one process on a CPU)"
+    )
+    cache_gb: float = _rare(4.0, "the most memory for those", at_least=0)
     ignore_missing_vars: bool = _rare(False, "start variables that the file lacks from scratch")
     num_classes: int | None = _rare(None, "(default: counted in the data)", at_least=1)
     validation_data: str | None = _rare(None, "(default: the held-out split of --data)")
@@ -163,6 +176,8 @@ class TrainSettings(
         super().__post_init__()
         if self.strict_slim and self.precision not in ("auto", "float32"):
             raise UsageError("--strict_slim runs in float32. Leave out --precision.")
+        if self.strict_slim and self.cache_features:
+            raise UsageError("--strict_slim takes no shortcut. Leave out --cache_features.")
 
 
 @dataclass(frozen=True, kw_only=True)

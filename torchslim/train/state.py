@@ -4,6 +4,7 @@ import logging
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, replace
+from typing import Any
 
 import numpy as np
 import torch
@@ -22,6 +23,8 @@ log = logging.getLogger(__name__)
 @dataclass
 class Position:
     epochs: int  # How long the run is when no flag says.
+    flags: dict[str, Any]  # Those that shape the result, to say so if a resumed run has others.
+    data: list[int]  # Tells the dataset from another.
     samples_seen: int = 0
     statistics_since: int = 0  # The step from which batch norm's decay has been warming up.
     heads_only: bool = False  # Whether training only the heads was our choice, not a flag.

@@ -93,7 +93,10 @@ def from_checkpoint(source: Source, plan: Plan, settings: TrainSettings, data: A
         log.warning("Not in the file: %s", listing(name for _, name in matching.missing))
         start.untrained += [variable for variable, _ in matching.missing]
         matching.missing, start.replaced_heads = [], False
-    matching.fill(model.name, f"Check --model_name, or start those scopes anew with {flag}.")
+    matching.fill(
+        model.name,
+        f"Leave out --model_name, or start those scopes anew with {flag}.",
+    )
     return start
 
 
@@ -159,7 +162,7 @@ def classes_of(
     else:
         raise UsageError("This dataset does not say how many classes it has. Pass num_classes.")
     if settings.num_classes not in (None, found.count):
-        return Classes(settings.num_classes or 0, None, found.offset)
+        return found.widened(settings.num_classes or 0)
     return found
 
 

@@ -18,6 +18,7 @@ class Card:
     labels: list[str] | None = None
     labels_offset: int = 0
     global_step: int = 0
+    input_shape: list[int] | None = None  # Of a module of the user's own, where it is known.
     run: dict[str, Any] | None = None  # The trainer's position, in a run folder.
 
     def to_json(self) -> dict[str, Any]:
@@ -34,6 +35,7 @@ class Card:
             "labels": list | None,
             "labels_offset": int,
             "global_step": int,
+            "input_shape": list | None,
             "run": dict | None,
         }
         for name, value in content.items():

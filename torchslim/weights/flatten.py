@@ -5,7 +5,6 @@ either way, so a plain copy would load without complaint and give wrong answers.
 """
 
 import copy
-import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -46,7 +45,10 @@ def find_flattens(module: nn.Module, input_shape: Sequence[int] | None = None) -
             continue
         if all(len(rows) == 2 for rows in inputs.seen.values()):  # Else view(-1, n) mixed images.
             orders = {name: _channels(name, rows[0]) for name, rows in inputs.seen.items()}
-            return {name: channels for name, channels in orders.items() if channels}
+            found = {name: channels for name, channels in orders.items() if channels}
+            if found and not (convs or input_shape):
+                raise UsageError(f"The module takes images or vectors, and they differ. {_CURE}")
+            return found
     if convs or input_shape:
         raise UsageError(f"Cannot run the module to see how it flattens its feature maps. {_CURE}")
     return {}
@@ -56,8 +58,8 @@ def _guesses(convs: Sequence[Any], first_dense: nn.Linear) -> Iterator[tuple[int
     if convs:
         sizes = dict.fromkeys([*_USUAL_SIZES, *range(4, 160)])
         yield from ((convs[0].in_channels, *[size] * len(convs[0].kernel_size)) for size in sizes)
-    elif 3 * (side := math.isqrt(first_dense.in_features // 3)) ** 2 == first_dense.in_features:
-        yield 3, side, side
+    elif first_dense.in_features % 3 == 0 and first_dense.in_features >= 12:
+        yield 3, 1, first_dense.in_features // 3
 
 
 class _InputRecorder:

@@ -38,7 +38,9 @@ def restore(
     """
     source, inner = open_source(path).choosing(weights), unwrapped(module)
     if flatten is None:
-        flatten = find_flattens(inner, input_shape)
+        flatten = find_flattens(
+            inner, input_shape or (source.card.input_shape if source.card else None)
+        )
     variables = variables_of(inner, flatten)
     top = f"{(scope or getattr(inner, 'scope', '')).strip('/')}/".lstrip("/")
     variables = without(variables, in_scopes(variables, exclude, top, "exclude"))

@@ -40,6 +40,7 @@ def save(
     """
     model, target = unwrapped(model), destination(path)
     card = card_of(model)
+    card.input_shape = list(input_shape) if input_shape else None
     if global_step is not None:
         card.global_step = global_step
     if target.suffix.lower() in STATE_SUFFIXES:

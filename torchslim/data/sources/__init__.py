@@ -1,14 +1,17 @@
 """Datasets that are not records. Each reader gives a list of items."""
 
+import logging
 from pathlib import Path
 
 from torchslim.data.shards import visible
 from torchslim.data.sources import annotations, binary, folders, lists
 from torchslim.data.sources.items import Item
 from torchslim.data.splits import UNSPLIT, WORDS, split_in
-from torchslim.errors import DataError
+from torchslim.errors import DataError, listing
 
 __all__ = ["Item", "is_listing", "read_items"]
+
+log = logging.getLogger(__name__)
 
 _LIST_SUFFIXES = ".csv", ".tsv", ".txt", ".lst", ".list"
 _YAML_SUFFIXES = ".yaml", ".yml"
@@ -52,13 +55,20 @@ def _in_folder(folder: Path, label_column: str | None) -> list[Item]:
         for item in _in_file(file, label_column)
     ]
     children = [entry for entry in entries if entry.is_dir()]
-    parts = [child for child in children if child.name.lower() in WORDS]
+    parts = [
+        c
+        for c in children
+        if c.name.lower() in WORDS or (split_in(c.name) and _has_subfolders([c]))
+    ]
     if not items and (len(parts) > 1 or _has_subfolders(parts)):
-        items = [
-            item._replace(split=part.name.lower())
-            for part in parts
-            for item in _in_folder(part, label_column)
-        ]
+        found = {
+            child: _in_folder(child, label_column) if child in parts else [] for child in children
+        }
+        items = [i._replace(split=split_in(c.name) or UNSPLIT) for c in found for i in found[c]]
+        if items and (idle := [child for child in found if not found[child]]):
+            log.warning(
+                "Leaving out folders that are no split of labelled images: %s", listing(idle)
+            )
     if not items and len(children) < 2:
         items = [item for file in files for item in _in_file(file, label_column)]
     if not items and len(children) == 1 and _has_subfolders(children):

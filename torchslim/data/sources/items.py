@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from torchslim.data.class_names import as_list, name_key, names_beside, read_labels_file
+from torchslim.data.class_names import as_list, name_key, names_beside, names_by_id
 from torchslim.data.splits import UNSPLIT
 from torchslim.errors import DataError, listing
 
@@ -74,10 +74,10 @@ def number_classes(
             return list(items), names_beside(
                 [folder] if folder else [], "label", ids, {}, lambda: ids
             )
-        return list(items), _pinned_names(pinned, int(ids.min() > 0 and detection))
+        return list(items), names_by_id(pinned, int(ids.min() > 0 and detection))
     if pinned is None and folder and (folder / "labels.txt").is_file():
         pinned = folder / "labels.txt"
-    names = _pinned_names(pinned, detection) if pinned else [""] * detection + _sorted_names(used)
+    names = names_by_id(pinned, detection) if pinned else [""] * detection + _sorted_names(used)
     by_key = {name_key(name): number for number, name in enumerate(names) if name}
     if unknown := sorted(str(label) for label in used if name_key(str(label)) not in by_key):
         raise DataError(f"{pinned} does not list the classes {listing(unknown)}. Add them to it.")
@@ -97,15 +97,11 @@ def labels_of(item: Item) -> Iterable[Label]:
     return () if item.label is None else (item.label,)
 
 
-def _pinned_names(path: Path, first_id: int) -> list[str]:
-    names = read_labels_file(path)
-    return (as_list(names) or []) if isinstance(names, dict) else [""] * first_id + names
-
-
 def _sorted_names(used: Counter[Label]) -> list[str]:
     spellings: dict[str, str] = {}
     for label, _ in used.most_common():
         name = unicodedata.normalize("NFC", str(label))
         if (chosen := spellings.setdefault(name_key(name), name)) != name:
             log.warning("Taking the class %r to be %r", name, chosen)
-    return sorted(spellings.values())
+    numeric = all(name.isdecimal() for name in spellings.values())  # Else 10 would come before 2.
+    return sorted(spellings.values(), key=int if numeric else str)

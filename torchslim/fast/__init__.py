@@ -1,0 +1,1 @@
+"""Faster forms of a net, derived from the one module by passes and tested against it."""

@@ -1,0 +1,176 @@
+"""`optimize`: the same function as a net in eval mode, with less arithmetic and memory traffic."""
+
+import copy
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from torchslim.errors import UsageError
+from torchslim.fast.fused import FusedConv
+from torchslim.fast.rewriting import pool_then_pointwise, with_children
+from torchslim.nets.containers import Branches, Chain, Container, joined_shape
+from torchslim.nets.inception_resnet_v2 import ScaledResidual
+from torchslim.nets.layers import Conv2d, Dropout, Layer
+from torchslim.nets.net import Net, check_batch, check_fit
+from torchslim.nets.window import Shape
+
+# Activations below this size stay in the cache, and in memory that the allocator has kept.
+_CHUNK_BYTES = 4 << 20
+_LARGEST_CHUNK = 64
+
+
+def optimize(model: Net) -> "Optimized":
+    """A module for inference that gives `model.eval()`'s outputs, faster.
+
+    It holds its own copy of the weights, and has no gradients, end points or auxiliary head.
+    """
+    if not isinstance(model, Net):
+        raise UsageError("optimize takes a net from torchslim.load or torchslim.create_model.")
+    return Optimized(model)
+
+
+class Optimized(nn.Module):
+    def __init__(self, net: Net) -> None:
+        super().__init__()
+        self.stages = Stages([getattr(net, name) for name in net.stage_names])
+        self.name, self.in_channels, self.num_classes = net.name, net.in_channels, net.num_classes
+        self.image_size, self.transform = net.image_size, net.transform
+        self.labels, self.labels_offset = net.labels, net.labels_offset
+        self.eval()
+
+    def forward(self, images: Tensor) -> Tensor:
+        check_batch(self, images)
+        try:
+            return self.stages(images)
+        except RuntimeError:
+            check_fit(self, self.stages, Shape(*images.shape[1:]))
+            raise
+
+
+class Stages(Chain):
+    """Layers in inference form. On the CPU, large maps go through a few images at a time."""
+
+    def __init__(self, layers: Sequence[Layer]) -> None:
+        super().__init__((str(n), rewrite(layer)) for n, layer in enumerate(layers))  # type: ignore[misc]
+        self._tiers: dict[Shape, list[tuple[int, list[Layer]]]] = {}
+        self.eval()
+
+    @torch.no_grad()
+    def forward(self, x: Tensor) -> Tensor:
+        if (
+            x.device.type != "cpu"
+            or x.ndim != 4
+            or torch.compiler.is_compiling()
+            or not self._modules
+        ):
+            return super().forward(_channels_last(x))
+        shape = Shape(*x.shape[1:])
+        if shape not in self._tiers:
+            self._tiers = {shape: self._plan(shape)}
+        return _run_tiers(self._tiers[shape], x)
+
+    def _plan(self, shape: Shape) -> list[tuple[int, list[Layer]]]:
+        """Runs of layers, each with how many images it takes at once. That only ever grows."""
+        tiers: list[tuple[int, list[Layer]]] = []
+        sizes = list(
+            itertools.accumulate(self, lambda s, layer: layer.output_shape(s), initial=shape)
+        )
+        for n, layer in enumerate(self):
+            largest, chunk = max(4 * c * h * w for c, h, w in sizes[n:]), 1
+            while (
+                4 * chunk * largest <= _CHUNK_BYTES * max(torch.get_num_threads(), 2)
+                and chunk < _LARGEST_CHUNK
+            ):
+                chunk *= 4
+            if not tiers or tiers[-1][0] != chunk:
+                tiers.append((chunk, []))
+            tiers[-1][1].append(layer)
+        return tiers
+
+
+def _run_tiers(tiers: Sequence[tuple[int, list[Layer]]], images: Tensor) -> Tensor:
+    *earlier, (chunk, layers) = tiers
+    results = []
+    for x in images.split(chunk):
+        x = _run_tiers(earlier, x) if earlier else _channels_last(x)
+        for layer in layers:
+            x = layer(x)
+        results.append(x)
+    return torch.cat(results) if len(results) > 1 else results[0]
+
+
+def _channels_last(x: Tensor) -> Tensor:
+    return x.contiguous(memory_format=torch.channels_last) if x.ndim == 4 else x
+
+
+def rewrite(layer: nn.Module) -> nn.Module:
+    if isinstance(layer, Conv2d):
+        return FusedConv.of(layer)
+    if isinstance(layer, Dropout):
+        return Chain([])
+    if isinstance(layer, ScaledResidual):
+        return _FusedResidual(layer)
+    if isinstance(layer, Branches):
+        return _MergedBranches(list(layer))
+    if pair := pool_then_pointwise(layer):
+        return _PoolAfter(*pair)
+    return with_children(layer, rewrite) if isinstance(layer, Container) else copy.deepcopy(layer)
+
+
+class _PoolAfter(Layer):
+    def __init__(self, pool: Layer, conv: Conv2d) -> None:
+        super().__init__()
+        self.conv, self.pool = FusedConv.of(conv), copy.deepcopy(pool)
+        self.activation, self.conv.activation = self.conv.activation or nn.Identity(), None
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.activation(self.pool(self.conv(x)))
+
+    def output_shape(self, shape: Shape) -> Shape:
+        return self.pool.output_shape(self.conv.output_shape(shape))
+
+
+class _MergedBranches(Layer):
+    """The 1x1 convolutions that start branches become one, which reads the input once."""
+
+    def __init__(self, branches: Sequence[Layer]) -> None:
+        super().__init__()
+        rests: list[Any] = [rewrite(branch) for branch in branches]
+        firsts = [next(iter(rest)) if isinstance(rest, Container) else None for rest in rests]
+        merged = {n: first for n, first in enumerate(firsts) if _is_pointwise(first)}
+        self.shared = FusedConv.side_by_side([*merged.values()]) if merged else None  # type: ignore[list-item]
+        self.widths = [len(first.weight) if n in merged else 0 for n, first in enumerate(firsts)]  # type: ignore[union-attr,arg-type]
+        for n in merged:
+            del rests[n]._modules[next(iter(rests[n]._modules))]
+        self.rests = nn.ModuleList(rests)
+
+    def forward(self, x: Tensor) -> Tensor:
+        starts = self.shared(x).split(self.widths, 1) if self.shared else [x] * len(self.rests)
+        parts = zip(self.rests, starts, self.widths, strict=True)
+        return torch.cat([rest(start if width else x) for rest, start, width in parts], 1)
+
+    def output_shape(self, shape: Shape) -> Shape:
+        starts = [shape._replace(channels=width) if width else shape for width in self.widths]
+        return joined_shape([r.output_shape(s) for r, s in zip(self.rests, starts, strict=True)])  # type: ignore[operator]
+
+
+def _is_pointwise(layer: object) -> bool:
+    return isinstance(layer, FusedConv) and (layer.window.kernel, layer.window.stride) == (
+        (1, 1),
+        1,
+    )
+
+
+class _FusedResidual(Layer):
+    def __init__(self, unit: ScaledResidual) -> None:
+        super().__init__()
+        *branches, project = unit.parts()
+        assert isinstance(project, Conv2d)
+        self.branches, self.project = _MergedBranches(branches), FusedConv.of(project, unit.scale)
+        self.project.activation = copy.deepcopy(unit.activation)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.project(self.branches(x), plus=x)

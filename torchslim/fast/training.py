@@ -1,0 +1,40 @@
+"""The rewrites that hold in training too. The result shares the net's variables and modes."""
+
+from torch import Tensor, nn
+
+from torchslim.fast import winograd
+from torchslim.fast.rewriting import pool_then_pointwise, with_children
+from torchslim.nets.containers import Container
+from torchslim.nets.layers import Conv2d, Layer, convolve
+from torchslim.nets.net import Net
+
+
+def training_form(layer: nn.Module) -> nn.Module:
+    if pair := pool_then_pointwise(layer):
+        return _PoolAfter(*pair)
+    if isinstance(layer, Conv2d) and winograd.suits(layer.window, layer.weight, layer.groups):
+        return _Winograd(layer)
+    return with_children(layer, training_form) if isinstance(layer, Container | Net) else layer
+
+
+class _PoolAfter(Layer):
+    def __init__(self, pool: Layer, conv: Conv2d) -> None:
+        super().__init__()
+        self.pool, self.conv = pool, conv
+
+    def forward(self, x: Tensor) -> Tensor:
+        conv = self.conv
+        return conv.finish(self.pool(convolve(x, conv.weight, conv.bias, conv.window, conv.groups)))
+
+
+class _Winograd(Layer):
+    def __init__(self, conv: Conv2d) -> None:
+        super().__init__()
+        self.conv = conv
+
+    def forward(self, x: Tensor) -> Tensor:
+        conv, window = self.conv, self.conv.window
+        pads = window.pads(0, x.shape[2])[0], window.pads(1, x.shape[3])[0]
+        if not winograd.pays(x, window.kernel, pads):
+            return conv(x)
+        return conv.finish(winograd.Convolution.apply(x, conv.weight, conv.bias, pads))

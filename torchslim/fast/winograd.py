@@ -1,0 +1,205 @@
+"""Winograd convolution on the CPU: a quarter of the multiplications for a 3x3 kernel.
+
+A tile's transform is a weighted sum of pixels, each a row of channels. `embedding_bag` computes
+just that, so cutting tiles, padding and transforming take one pass and no copy.
+"""
+
+import functools
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from torchslim.nets.window import Window
+
+Pair = tuple[int, int]
+
+# For each kernel length: the outputs in a tile, and the interpolation points, each taken with
+# both signs, that magnify rounding the least.
+_SCHEMES = {3: (4, (0, 0.6875, 1.5)), 5: (4, (0, 0.5, 1, 2)), 7: (3, (0.25, 0.6875, 1.125, 2))}
+_TILES_PER_BAND = 192  # For each thread: enough for the matrix product, and still in the cache.
+
+
+def suits(window: Window, kernel: Tensor, groups: int) -> bool:
+    """Transforms cost in proportion to inputs + outputs, and the saving to their product."""
+    outputs, inputs = kernel.shape[:2]
+    shaped = window.stride == window.rate == groups == 1 and set(window.kernel) - {1}
+    # The threshold is measured with AVX2. AVX-512 doubles the speed of the direct form.
+    least = 38 if torch.backends.cpu.get_cpu_capability() == "AVX512" else 19
+    least *= 2 if 1 in window.kernel else 1
+    known = bool(shaped) and set(window.kernel) <= {1, *_SCHEMES} and window.kernel != (7, 7)
+    return known and inputs * outputs / (inputs + outputs) >= least
+
+
+def pays(x: Tensor, kernel: Pair, pads: Pair) -> bool:
+    """Few tiles do not repay reading the larger, transformed kernel."""
+    if x.device.type != "cpu" or x.dtype != torch.float32 or torch.is_autocast_enabled("cpu"):
+        return False
+    height, width = _output_size(x, kernel, pads)
+    return min(height, width) >= 4 and len(x) * height * width >= 192
+
+
+def _axis_matrices(length: int) -> tuple[np.ndarray, ...]:
+    """Toom-Cook's transforms of the input, the kernel and the output along one axis."""
+    if length == 1:
+        return (np.ones((1, 1)),) * 3
+    outputs, magnitudes = _SCHEMES[length]
+    points = np.unique([sign * each for each in magnitudes for sign in (1, -1)])
+
+    def values(terms: int) -> np.ndarray:  # Of a polynomial at the points, and at infinity.
+        return np.vstack([np.vander(points, terms, increasing=True), np.eye(terms)[-1]])
+
+    return np.linalg.inv(values(outputs + length - 1)).T, values(length), values(outputs).T
+
+
+@functools.cache
+def _matrices(kernel: Pair) -> tuple[Tensor, ...]:
+    pairs = zip(_axis_matrices(kernel[0]), _axis_matrices(kernel[1]), strict=True)
+    return tuple(
+        torch.from_numpy(np.kron(down, across).round(12)).float() for down, across in pairs
+    )
+
+
+class _Mix(NamedTuple):
+    """A sparse matrix that makes rows out of weighted sums of rows."""
+
+    sources: Tensor
+    starts: Tensor
+    weights: Tensor
+
+    @classmethod
+    def of(cls, sources: Tensor, weights: Tensor) -> "_Mix":
+        """The last axis lists each row's terms. A source of -1 is padding."""
+        sources, weights = torch.broadcast_tensors(sources, weights)
+        kept = (sources >= 0) & (weights != 0)
+        counts = kept.sum(-1).flatten()
+        return cls(sources[kept].int(), (counts.cumsum(0) - counts).int(), weights[kept])
+
+    def __call__(self, rows: Tensor) -> Tensor:
+        return F.embedding_bag(
+            self.sources, rows, self.starts, mode="sum", per_sample_weights=self.weights
+        )
+
+
+class _Band:
+    """Whole rows of tiles, given as the numbers of their input and output pixels."""
+
+    def __init__(self, inputs: Tensor, outputs: Tensor, kernel: Pair) -> None:
+        into, _, self._out_of = _matrices(kernel)
+        self._outputs, (tiles, per_tile) = outputs, outputs.shape
+        self.gather = _Mix.of(inputs[:, None], into)
+        pixels, places = outputs.flatten().sort()
+        pixels, places = pixels[pixels >= 0], places[pixels >= 0]
+        products = (places // per_tile)[:, None] + tiles * torch.arange(len(into))
+        self.scatter = _Mix.of(products, self._out_of[places % per_tile])
+        self.span = slice(int(pixels[0]), int(pixels[-1]) + 1)
+
+    @functools.cached_property
+    def unscatter(self) -> _Mix:
+        return _Mix.of(self._outputs[:, None], self._out_of.T)
+
+
+def _tile(kernel: Pair) -> Pair:
+    down, across = (_SCHEMES[length][0] if length > 1 else 1 for length in kernel)
+    return down, across
+
+
+def _output_size(x: Tensor, kernel: Pair, pads: Pair) -> Pair:
+    height, width = (x.shape[2 + axis] + 2 * pads[axis] - kernel[axis] + 1 for axis in (0, 1))
+    return height, width
+
+
+@functools.lru_cache(maxsize=128)
+def _bands(count: int, size: Pair, kernel: Pair, pads: Pair, target: int) -> list[_Band]:
+    tile = _tile(kernel)
+    output = [size[axis] + 2 * pads[axis] - kernel[axis] + 1 for axis in (0, 1)]
+    spare = [-output[axis] % tile[axis] for axis in (0, 1)]
+
+    def tiles(size: Any, pads: Pair, window: Any) -> Tensor:
+        numbers = torch.arange(count * size[0] * size[1]).view(count, *size)
+        margins = pads[1], pads[1] + spare[1], pads[0], pads[0] + spare[0]
+        cut = F.pad(numbers, margins, value=-1).unfold(1, window[0], tile[0])
+        return cut.unfold(2, window[1], tile[1]).flatten(3).flatten(0, 1)
+
+    inputs = tiles(size, pads, [tile[axis] + kernel[axis] - 1 for axis in (0, 1)])
+    parts = min(max(round(inputs.shape[0] * inputs.shape[1] / target), 1), len(inputs))
+    pairs = zip(inputs.chunk(parts), tiles(output, (0, 0), tile).chunk(parts), strict=True)
+    return [_Band(ins.flatten(0, 1), outs.flatten(0, 1), kernel) for ins, outs in pairs]
+
+
+def _pieces(
+    x: Tensor, y: Tensor, kernel: Pair, pads: Pair
+) -> Iterator[tuple[_Band, Tensor, Tensor]]:
+    """Each band with the pixel rows of the images that it lies in, on the way in and out."""
+    tile, target = _tile(kernel), _TILES_PER_BAND * torch.get_num_threads()
+    target *= 4 if 1 in kernel else 1
+    together = max(target * tile[0] * tile[1] // (y.shape[2] * y.shape[3]), 1)
+    for inputs, outputs in zip(x.split(together), y.split(together), strict=True):
+        rows = [each.permute(0, 2, 3, 1).flatten(0, 2).contiguous() for each in (inputs, outputs)]
+        for band in _bands(len(inputs), (x.shape[2], x.shape[3]), kernel, pads, target):
+            yield band, rows[0], rows[1]
+
+
+def transform_kernel(kernel: Tensor) -> Tensor:
+    """[outputs, inputs, height, width] to one inputs x outputs matrix for each point."""
+    spread = _matrices((kernel.shape[2], kernel.shape[3]))[1]
+    taps = kernel.permute(2, 3, 1, 0).reshape(spread.shape[1], -1)
+    return (spread @ taps).view(-1, kernel.shape[1], kernel.shape[0])
+
+
+def convolve(
+    x: Tensor, matrices: Tensor, bias: Tensor | None, kernel: Pair, pads: Pair, relu: bool = False
+) -> Tensor:
+    points, inputs, outputs = matrices.shape
+    shape = len(x), outputs, *_output_size(x, kernel, pads)
+    y = torch.empty(shape, dtype=x.dtype, device=x.device, memory_format=torch.channels_last)
+    for band, source, target in _pieces(x, y, kernel, pads):
+        products = torch.bmm(band.gather(source).view(-1, points, inputs).transpose(0, 1), matrices)
+        pixels = band.scatter(products.view(-1, outputs))
+        if bias is not None:
+            pixels += bias
+        if relu:
+            torch.clamp_min(pixels, 0, out=target[band.span])
+        else:
+            target[band.span] = pixels
+    return y
+
+
+class Convolution(torch.autograd.Function):
+    """With gradients, which are Winograd products too."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, kernel: Tensor, bias: Tensor | None, pads: Pair) -> Tensor:
+        ctx.save_for_backward(x, kernel)
+        ctx.pads, ctx.size = pads, (kernel.shape[2], kernel.shape[3])
+        return convolve(x, transform_kernel(kernel), bias, ctx.size, pads)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        (x, kernel), size, pads = ctx.saved_tensors, ctx.size, ctx.pads
+        grad = grad.contiguous(memory_format=torch.channels_last)
+        of_x = of_kernel = of_bias = None
+        if ctx.needs_input_grad[0]:
+            mirrored = transform_kernel(kernel.flip(2, 3).transpose(0, 1))
+            of_x = convolve(
+                grad, mirrored, None, size, (size[0] - 1 - pads[0], size[1] - 1 - pads[1])
+            )
+        if ctx.needs_input_grad[1] and max(size) > 3:  # As a Winograd sum it would be 2e-5 off.
+            of_kernel = torch.nn.grad.conv2d_weight(x, kernel.shape, grad, padding=pads)
+        elif ctx.needs_input_grad[1]:
+            spread, (outputs, inputs) = _matrices(size)[1], kernel.shape[:2]
+            total = x.new_zeros(len(spread), outputs, inputs)
+            for band, source, target in _pieces(x, grad, size, pads):
+                tiles = band.gather(source).view(-1, len(spread), inputs).transpose(0, 1)
+                total.baddbmm_(
+                    band.unscatter(target).view(-1, len(spread), outputs).permute(1, 2, 0), tiles
+                )
+            of_kernel = (
+                (spread.T @ total.flatten(1)).view(*size, outputs, inputs).permute(2, 3, 0, 1)
+            )
+        if ctx.needs_input_grad[2]:
+            of_bias = grad.sum((0, 2, 3))
+        return of_x, of_kernel, of_bias, None
