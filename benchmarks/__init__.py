@@ -1,0 +1,1 @@
+"""torchslim beside its peers. Run `scripts/benchmark --help`."""

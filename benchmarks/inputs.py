@@ -1,0 +1,69 @@
+"""From records to float batches of 32 at 299x299, with slim's inception preprocessing."""
+
+import itertools
+import os
+from pathlib import Path
+from typing import Any
+
+from benchmarks.race import Work
+
+BATCH = 32
+
+
+def _taking(stream: Any, count: int) -> Work:
+    return lambda: sum(len(batch) for batch in itertools.islice(stream, count))
+
+
+def ours(records: Path, training: bool, count: int) -> Work:
+    import torch
+
+    from torchslim.data import Preprocessing, open_dataset
+    from torchslim.fast.memory import reusing_memory
+    from torchslim.train import batches
+    from torchslim.train.ranks import Ranks
+
+    def stream() -> Any:
+        ranks, dataset = Ranks(torch.device("cpu")), open_dataset(records)
+        transform = Preprocessing("inception", 299, training=training)
+        examples = batches.Examples(dataset, transform, may_hurry=True)
+        draws = batches.shuffled_draws(len(dataset), 0, 0, BATCH, ranks)
+        torch.set_num_threads(1)  # The workers have the cores.
+        with reusing_memory():
+            for batch in batches.batches(examples, draws, os.cpu_count(), ranks):
+                yield batches.to_device(batch[0], ranks.device, torch.contiguous_format)
+
+    return _taking(stream(), count)
+
+
+def slim_batches(pattern: str, training: bool, size: int = 299) -> Any:
+    from tests.reference import tf, tf1
+
+    def prepare(payload: Any) -> Any:
+        keys = {"image/encoded": tf.string, "image/class/label": tf.int64}
+        record = tf.io.parse_single_example(
+            payload, {k: tf.io.FixedLenFeature((), keys[k]) for k in keys}
+        )
+        image = tf.image.convert_image_dtype(
+            tf.io.decode_jpeg(record["image/encoded"], 3), tf.float32
+        )
+        if training:
+            begin, extent, _ = tf.image.sample_distorted_bounding_box(
+                tf.shape(image), [[[0, 0, 1, 1]]]
+            )
+            image = tf1.image.resize_images(
+                tf.ensure_shape(tf.slice(image, begin, extent), [None, None, 3]), (size, size)
+            )
+            image = tf.image.random_brightness(tf.image.random_flip_left_right(image), 32 / 255)
+            image = tf.clip_by_value(tf.image.random_saturation(image, 0.5, 1.5), 0, 1)
+        else:
+            image = tf1.image.resize_images(tf.image.central_crop(image, 0.875), (size, size))
+        return (image - 0.5) * 2, record["image/class/label"]
+
+    records = tf.data.TFRecordDataset(tf.io.gfile.glob(pattern))
+    records = records.shuffle(10 * BATCH).repeat() if training else records
+    return records.map(prepare, tf.data.AUTOTUNE).batch(BATCH, training).prefetch(4)
+
+
+def tf_data(records: Path, training: bool, count: int) -> Work:
+    dataset = slim_batches(f"{records}/*train*.tfrecord", training).repeat()
+    return _taking((images for images, _ in dataset), count)
