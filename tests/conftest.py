@@ -1,4 +1,7 @@
+import functools
+import http.server
 import os
+import threading
 from pathlib import Path
 
 import pytest
@@ -22,6 +25,10 @@ if "PYTEST_XDIST_WORKER" in os.environ:
 def own_folders(tmp_path, tmp_path_factory, monkeypatch):
     monkeypatch.setenv("TORCHSLIM_CACHE", str(tmp_path_factory.mktemp("cache")))
     monkeypatch.chdir(tmp_path)
+    yield
+    for path in tmp_path.rglob("*"):  # The zoo's checkpoints add up to many gigabytes.
+        if path.is_file() and path.stat().st_size > 10_000_000:
+            path.unlink()
 
 
 @pytest.fixture(scope="session")
@@ -65,3 +72,18 @@ def cli(capsys):
         return printed
 
     return run
+
+
+@pytest.fixture
+def mirror(monkeypatch):
+    """A folder that a loopback server serves in place of the real hosts."""
+    Path("served").mkdir()
+    handler = functools.partial(
+        http.server.SimpleHTTPRequestHandler, directory=Path("served").absolute()
+    )
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
+        threading.Thread(target=server.serve_forever, args=[0.01]).start()
+        monkeypatch.setenv("TORCHSLIM_MIRROR", f"http://127.0.0.1:{server.server_port}")
+        monkeypatch.setenv("no_proxy", "127.0.0.1")
+        yield Path("served")
+        server.shutdown()

@@ -61,3 +61,7 @@ def difference(actual, expected):
     actual, expected = np.asarray(actual, np.float64), np.asarray(expected, np.float64)
     assert actual.shape == expected.shape
     return np.abs(actual - expected).max() / max(np.abs(expected).max(), 1e-30)
+
+
+def golden_arrays(name):
+    return {key: synthetic(key, shape) for key, shape in golden(name)["variables"].items()}

@@ -46,13 +46,15 @@ def slim_net(name, images, num_classes, training=False, **options):
     layers = slim()
     if name.startswith("mobilenet_v1"):
         return _mobilenet_v1(images, num_classes, training, **options)
-    module, scope = {
-        "inception_v3": ("inception_v3", "inception_v3_arg_scope"),
-        "vgg_16": ("vgg", "vgg_arg_scope"),
-    }[name]
+    if name == "inception_v4":
+        return _inception_v4(images, num_classes, training)
+    module = "vgg" if "vgg" in name else name[:9] if name.startswith("resnet") else name
     family = importlib.import_module(f"tf_slim.nets.{module}")
-    unfused = {"use_fused_batchnorm": False} if images.dtype == tf.float64 else {}
-    with layers.arg_scope(getattr(family, scope)(weight_decay=0.00004, **unfused)):
+    arg_scope = getattr(family, "resnet_arg_scope" if "resnet" in name else f"{module}_arg_scope")
+    unfused = (
+        {"use_fused_batchnorm": False} if images.dtype == tf.float64 and "inception" in name else {}
+    )
+    with layers.arg_scope(arg_scope(weight_decay=0.00004, **unfused)):
         return getattr(family, name)(images, num_classes, is_training=training, **options)
 
 
@@ -84,6 +86,56 @@ def _mobilenet_v1(images, num_classes, training, width=0.25):
             scope="Logits/Conv2d_1c_1x1",
         )
     return tf.squeeze(net, [1, 2]), {}
+
+
+def _inception_v4(images, num_classes, training):
+    """tf_slim lacks it too. Its golden variables give each layer's scope, kernel and width."""
+    from goldens import golden
+
+    layers, shapes = slim(), golden("inception_v4")["variables"]
+    kernels = {k[12:-8]: v for k, v in shapes.items() if k.endswith("/weights") and len(v) == 4}
+    norm = {"epsilon": 0.001, "is_training": training}
+
+    def conv(x, scope):
+        block, layer = scope.split("/")[0], scope.split("/")[-1]
+        shrinks = layer[7:9] in ("1a", "2a") or block == "Mixed_3a"
+        stride = 2 if shrinks and "2a" not in layer and block != "Mixed_4a" else 1
+        *kernel, _, width = kernels[scope]
+        padding = "VALID" if shrinks else "SAME"
+        return layers.conv2d(
+            x,
+            width,
+            kernel,
+            stride,
+            padding,
+            normalizer_fn=layers.batch_norm,
+            normalizer_params=norm,
+            scope=scope,
+        )
+
+    def branch(x, block, number):
+        scopes = [scope for scope in kernels if scope.startswith(f"{block}/Branch_{number}/")]
+        if not scopes:
+            return layers.max_pool2d(x, 3)
+        x = layers.avg_pool2d(x, 3, 1, "SAME") if number == 3 else x
+        forks = block in ("Mixed_7b", "Mixed_7c", "Mixed_7d") and number in (1, 2)
+        x = functools.reduce(conv, scopes[:-2] if forks else scopes, x)
+        return tf.concat([conv(x, scope) for scope in scopes[-2:]], 3) if forks else x
+
+    def classify(x, scope):
+        return layers.fully_connected(tf.reduce_mean(x, [1, 2]), num_classes, None, scope=scope)
+
+    with tf1.variable_scope("InceptionV4"):
+        x = functools.reduce(conv, list(kernels)[:3], images)
+        for block in dict.fromkeys(scope[:8] for scope in kernels if scope.startswith("Mixed")):
+            count = {"3a": 2, "4a": 2, "5a": 2, "6a": 3, "7a": 3}.get(block[6:], 4)
+            x = tf.concat([branch(x, block, number) for number in range(count)], 3)
+            if block == "Mixed_6h":
+                aux = conv(
+                    conv(layers.avg_pool2d(x, 5, 3), "AuxLogits/Conv2d_1b_1x1"),
+                    "AuxLogits/Conv2d_2a",
+                )
+        return classify(x, "Logits/Logits"), {"AuxLogits": classify(aux, "AuxLogits/Aux_logits")}
 
 
 def slim_training(logits, maps, labels, optimizer, average_decay=None, smoothing=0.1):

@@ -1,12 +1,9 @@
-import functools
 import gzip
 import hashlib
-import http.server
 import os
 import shutil
 import struct
 import tarfile
-import threading
 from pathlib import Path
 
 import numpy as np
@@ -254,21 +251,6 @@ def test_boxes_get_the_object_detection_keys(cli, source):
         str.split, cli("inspect", "out", "--contact_sheet=s.png").out.splitlines()
     )
     assert (np.asarray(Image.open("s.png")) == (255, 255, 0)).all(2).sum() > 500
-
-
-@pytest.fixture
-def mirror(monkeypatch):
-    """A folder that a loopback server serves in place of the public datasets' hosts."""
-    Path("served").mkdir()
-    handler = functools.partial(
-        http.server.SimpleHTTPRequestHandler, directory=Path("served").absolute()
-    )
-    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
-        threading.Thread(target=server.serve_forever, args=[0.01]).start()
-        monkeypatch.setenv("TORCHSLIM_MIRROR", f"http://127.0.0.1:{server.server_port}")
-        monkeypatch.setenv("no_proxy", "127.0.0.1")
-        yield Path("served")
-        server.shutdown()
 
 
 def trust(monkeypatch, name, mirror):

@@ -7,12 +7,11 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from goldens import difference, fill_synthetic, golden, nchw, uniform
+from goldens import difference, fill_synthetic
 from helpers import assert_identical, encoded, picture
 from test_preprocessing import distance
 from torch.utils.data import default_collate
 
-import torchslim
 from torchslim import UsageError, fit, optimize
 from torchslim.data import Preprocessing, colour, quick
 from torchslim.data.dataset import Sample
@@ -20,15 +19,6 @@ from torchslim.fast import winograd
 from torchslim.io import read_checkpoint
 from torchslim.nets.net import Net
 from torchslim.train import feeding, trunk
-
-
-@pytest.mark.parametrize("name", torchslim.list_models())
-def test_optimize_gives_slims_logits(name):
-    section = golden(name)["eval"]
-    fast = optimize(fill_synthetic(Net(name, num_classes=7)))
-    assert (
-        difference(fast(nchw(uniform("input", section["input_shape"]))), section["logits"]) < 1e-5
-    )
 
 
 @pytest.mark.parametrize(

@@ -7,10 +7,9 @@ import pytest
 import reference
 import safetensors.torch
 import torch
-from goldens import difference, fill_synthetic, golden, slim_arrays, synthetic
+from goldens import difference, fill_synthetic, golden, golden_arrays, slim_arrays, synthetic
 from helpers import assert_identical, flip_byte, python
 
-import torchslim
 from torchslim import CheckpointError, create_model, load, save
 from torchslim.io import read_checkpoint
 from torchslim.nets.net import Net
@@ -19,22 +18,9 @@ ROOT = Path(__file__).parent.parent
 HUB = "hf:timm/inception_resnet_v2.tf_in1k"
 
 
-def golden_arrays(name):
-    return {key: synthetic(key, shape) for key, shape in golden(name)["variables"].items()}
-
-
 @pytest.fixture
 def arrays():
     return golden_arrays("mobilenet_v1_025")
-
-
-@pytest.mark.parametrize("name", torchslim.list_models())
-def test_every_net_is_recognised_and_round_trips(name):
-    arrays = golden_arrays(name) | {"global_step": np.int64(12)}
-    torchslim.convert(reference.write_v2("source", arrays), "model.pt")
-    model = load("model.pt")
-    assert (model.name, model.num_classes, model.training) == (name, 7, False)
-    assert_identical(reference.read_all(save(model, "back/model.ckpt")), arrays)
 
 
 @pytest.mark.parametrize("suffix", [".pt", ".safetensors"])

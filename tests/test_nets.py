@@ -9,31 +9,47 @@ from goldens import (
     difference,
     fill_synthetic,
     golden,
+    golden_arrays,
     nchw,
     nhwc,
     slim_arrays,
     twelve_samples,
     uniform,
 )
+from helpers import assert_identical
 
 import torchslim
 from torchslim import UsageError, create_model
 from torchslim.nets.net import Net, family_defaults
+from torchslim.nets.registry import ZOO
 from torchslim.train import recipe
 from torchslim.weights.naming import variables_of
 
-# In training mode, TensorFlow's float32 loss for these is itself over 1e-5 from its float64 loss.
-JUDGED_IN_FLOAT64 = ["inception_v3"]
+# Some golden values are over 1e-5 from exact arithmetic, through TensorFlow's own float32 rounding.
+# Those are judged against TensorFlow in float64 instead: these nets' training losses,
+IN_FLOAT64 = golden("float64")
+# and these nets' inner maps. MobileNet v3 large's softmax magnifies logits that agree to 2e-6.
+KERAS_TWINS = {"mobilenet_v2": 1.0, "mobilenet_v2_140": 1.4, "mobilenet_v2_035": 0.35}
+
+
+def is_judged_otherwise(net, end_point):
+    return (net in KERAS_TWINS and end_point.startswith("layer_")) or (net, end_point) == (
+        "mobilenet_v3_large",
+        "Predictions",
+    )
 
 
 def stored_shapes(model):
     return {f"{model.scope}/{v.name}": list(v.layout.stored) for v in variables_of(model)}
 
 
+def no_dropout(name):
+    return {"dropout_keep_prob": 1} if "dropout_keep_prob" in family_defaults(name) else {}
+
+
 def golden_model(name, section):
     _, size, _, channels = section["input_shape"]
-    no_dropout = {"dropout_keep_prob": 1} if "dropout_keep_prob" in family_defaults(name) else {}
-    model = Net(name, num_classes=7, image_size=size, in_channels=channels, **no_dropout)
+    model = Net(name, num_classes=7, image_size=size, in_channels=channels, **no_dropout(name))
     return fill_synthetic(model, section["seed"])
 
 
@@ -51,18 +67,21 @@ def check_inference(model, section):
         assert list(actual.shape) == expected["shape"], name
         assert difference(np.sqrt(np.mean(np.square(actual, dtype=float))), expected["rms"]) < 1e-5
         error = np.abs(twelve_samples(actual) - expected["samples"]).max()
-        assert error <= 1e-5 * np.abs(actual).max(), name
+        assert error <= 1e-5 * np.abs(actual).max() or is_judged_otherwise(model.name, name), name
 
 
 def check_training(model, section):
     has_aux = "aux_cross_entropy" in section
+    exact, images = IN_FLOAT64.get(model.name), golden_input(section)
+    model, images = (model.double(), images.double()) if exact else (model, images)
     with torch.no_grad():
-        outputs = model.train()(golden_input(section), aux=has_aux)
-    loss = recipe.cross_entropy(0.1, None)
-    if model.name not in JUDGED_IN_FLOAT64:
-        keys = ["cross_entropy", "aux_cross_entropy"]
-        for key, logits in zip(keys, outputs if has_aux else [outputs], strict=False):
-            assert difference(loss(logits, torch.arange(4)), section[key]) < 1e-5
+        outputs = model.train()(images, aux=True) if has_aux else [model.train()(images)]
+    for number, logits in enumerate(outputs):
+        if exact:
+            assert difference(logits, exact[number]) < 1e-8
+        else:
+            loss = recipe.cross_entropy(0.1, None)(logits, torch.arange(4))
+            assert difference(loss, section[["cross_entropy", "aux_cross_entropy"][number]]) < 1e-5
     assert difference(recipe.l2_loss(recipe.regularized(model), 0.00004), section["l2"]) < 1e-5
     statistics = {f"{model.scope}/{v.name}": v.tensor for v in variables_of(model)}
     for name, expected in section["moving_after_one_step"].items():
@@ -71,10 +90,17 @@ def check_training(model, section):
 
 @pytest.mark.parametrize("name", torchslim.list_models())
 def test_matches_slim(name):
-    expected = golden(name)
-    model = golden_model(name, expected["eval"])
+    """Recognised from its variables alone; round trip; inference, plain and optimised; training."""
+    expected, arrays = golden(name), golden_arrays(name) | {"global_step": np.int64(12)}
+    renamed = {key.replace(ZOO[name].scope, "tower/Mine"): value for key, value in arrays.items()}
+    torchslim.convert(reference.write_v2("source", renamed), "model.pt")
+    model = torchslim.load("model.pt", **no_dropout(name))
+    assert (model.name, model.num_classes, model.training) == (name, 7, False)
+    assert_identical(reference.read_all(torchslim.save(model, "back/model.ckpt")), arrays)
     assert stored_shapes(model) == expected["variables"]
     check_inference(model, expected["eval"])
+    logits = torchslim.optimize(model)(golden_input(expected["eval"]))
+    assert difference(logits, expected["eval"]["logits"]) < 1e-5
     check_training(model, expected["train"])
     if other := expected.get("eval_other_size"):
         model = golden_model(name, other)
@@ -85,26 +111,37 @@ def test_matches_slim(name):
         check_inference(model, other)
 
 
-@pytest.mark.parametrize("name", JUDGED_IN_FLOAT64)
-def test_training_mode_matches_tf_slim_in_float64(name):
-    section = golden(name)["train"]
-    model, images = golden_model(name, section), golden_input(section).double()
-    with reference.session() as session:
-        inputs = reference.tf.constant(nhwc(images))
-        logits, maps = reference.slim_net(name, inputs, 7, training=True, dropout_keep_prob=1.0)
-        reference.initialise(session, slim_arrays(model))
-        expected = session.run([logits, maps["AuxLogits"]])
-    with torch.no_grad():
-        for ours, theirs in zip(model.double()(images, aux=True), expected, strict=True):
-            assert difference(ours, theirs) < 1e-9
-    rounded = F.cross_entropy(torch.tensor(expected[0]), torch.arange(4), label_smoothing=0.1)
-    assert difference(rounded, section["cross_entropy"]) > 1e-5
+@pytest.mark.parametrize("name", KERAS_TWINS)
+def test_mobilenet_v2s_maps_match_keras_in_float64(name):
+    keras, arrays = reference.tf.keras, golden_arrays(name)
+    keras.backend.set_floatx("float64")
+    try:
+        twin = keras.applications.MobileNetV2((97, 96, 3), KERAS_TWINS[name], False, None)
+    finally:
+        keras.backend.set_floatx("float32")
+    layers = {key.rpartition("/")[0]: None for key in arrays if "Logits" not in key}
+    leaves = "weights", "depthwise_weights", "gamma", "beta", "moving_mean", "moving_variance"
+    keys = (f"{layer}/{leaf}" for layer in layers for leaf in leaves)
+    twin.set_weights([arrays[key] for key in keys if key in arrays])
+    pairs = {"layer_1": "Conv1_relu", "layer_19": "out_relu"}
+    for block in range(1, 17):
+        pairs[f"layer_{block + 2}/expansion_output"] = f"block_{block}_expand_relu"
+        pairs[f"layer_{block + 2}/depthwise_output"] = f"block_{block}_depthwise_relu"
+    images = uniform("input", (1, 97, 96, 3)).astype(float)
+    expected = keras.Model(twin.input, {k: twin.get_layer(v).output for k, v in pairs.items()})(
+        images
+    )
+    maps = fill_synthetic(Net(name)).double().eval().end_points(nchw(images))
+    assert max(difference(nhwc(maps[key]), expected[key]) for key in pairs) < 1e-8
 
 
 @pytest.mark.parametrize(
     ("name", "size", "options"),
     [
         ("inception_v3", (150, 171), {"depth_multiplier": 0.3, "min_depth": 20}),
+        ("inception_v2", (100, 111), {"depth_multiplier": 0.4}),
+        ("resnet_v1_50", (65, 80), {"output_stride": 8}),
+        ("resnet_v2_50", (64, 71), {"output_stride": 16}),
         ("vgg_16", (230, 260), {"spatial_squeeze": False}),
     ],
 )
@@ -115,7 +152,7 @@ def test_options_match_tf_slim(name, size, options):
         logits, _ = reference.slim_net(name, reference.tf.constant(images), 3, **options)
         arrays = {k: v for k, v in slim_arrays(model).items() if "AuxLogits" not in k}
         reference.initialise(session, arrays)
-        assert difference(nhwc(model(nchw(images))), session.run(logits)) < 1e-5
+        assert difference(nhwc(model(nchw(images))).squeeze(), session.run(logits).squeeze()) < 1e-5
 
 
 @pytest.mark.parametrize("size", [(7, 8), (8, 7), (9, 9), (10, 12)])
@@ -165,6 +202,20 @@ def test_same_padding_matches_tensorflow(size, kernel, stride):
             {"align_feature_maps": True, "final_endpoint": "Mixed_6a"},
             (1088, 19, 19),
         ),
+        (
+            "resnet_v1_50",
+            224,
+            {"store_non_strided_activations": True, "final_endpoint": "block1"},
+            (256, 56, 56),
+        ),
+        ("resnet_v1_50", 224, {"depth_multiplier": 0.25, "global_pool": False}, (512, 7, 7)),
+        ("mobilenet_v2", 224, {"output_stride": 16, "final_endpoint": "layer_19"}, (1280, 14, 14)),
+        (
+            "mobilenet_v3_small",
+            224,
+            {"output_stride": 8, "final_endpoint": "layer_12"},
+            (96, 28, 28),
+        ),
         ("vgg_16", 256, {"num_classes": 3, "spatial_squeeze": False}, (3, 2, 2)),
         ("vgg_16", 64, {"num_classes": 0, "fc_conv_padding": "SAME"}, (4096, 2, 2)),
         ("vgg_16", 64, {"num_classes": 3, "fc_conv_padding": "SAME", "global_pool": True}, (3,)),
@@ -179,6 +230,26 @@ def test_same_padding_matches_tensorflow(size, kernel, stride):
 def test_options_give_slims_shapes(name, size, options, shape):
     with torch.device("meta"):
         assert Net(name, **options).eval()(torch.empty(1, 3, size, size)).shape[1:] == shape
+
+
+@pytest.mark.parametrize("name", ["resnet_v1_50", "resnet_v2_50", "mobilenet_v3_small"])
+def test_features_at_every_end_point(name):
+    model, images = fill_synthetic(Net(name, num_classes=3)).eval(), torch.rand(1, 3, 32, 32)
+    whole = model.end_points(images)
+    for end_point in model.end_point_names:
+        assert torch.equal(model.end_points(images, end_point)[end_point], whole[end_point])
+    for end_point in model.end_point_names[1:7]:
+        cut = fill_synthetic(Net(name, final_endpoint=end_point)).eval()
+        assert torch.equal(cut(images), whole[end_point])
+
+
+@pytest.mark.parametrize("name", ["mobilenet_v1", "mobilenet_v2", "resnet_v2_50"])
+def test_output_stride_only_makes_the_same_map_denser(name):
+    images = torch.rand(1, 3, 65, 65)
+    coarse, dense = (
+        fill_synthetic(Net(name, output_stride=n)).eval().forward_features(images) for n in (32, 8)
+    )
+    assert difference(nhwc(dense[..., ::4, ::4]), nhwc(coarse)) < 1e-5
 
 
 def test_activation_fn_follows_the_residual_sums_only():

@@ -6,7 +6,7 @@ import sys
 from collections.abc import Sequence
 
 from torchslim import __version__
-from torchslim.cli import convert, dataset, evaluate, inspect, predict, training
+from torchslim.cli import convert, dataset, evaluate, inspect, models, predict, training
 from torchslim.errors import TorchslimError, UsageError, suggestion
 from torchslim.notices import printable, showing_notices
 
@@ -17,6 +17,7 @@ COMMANDS = {
     "convert": convert,
     "dataset": dataset,
     "inspect": inspect,
+    "models": models,
 }
 
 

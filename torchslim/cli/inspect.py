@@ -8,11 +8,12 @@ from pathlib import Path
 
 from torchslim.cli.flags import Flags
 from torchslim.cli.printing import show, show_table
-from torchslim.errors import listing
+from torchslim.errors import CheckpointError, listing
 from torchslim.io.locate import looks_like_checkpoint
 from torchslim.nets.registry import ZOO
 from torchslim.options import DataOptions, Options, option
 from torchslim.weights.anchors import find_anchors
+from torchslim.weights.releases import net_named
 from torchslim.weights.source import HUB_PREFIX, STATE_SUFFIXES, Source, open_source, slot_of
 
 
@@ -41,7 +42,9 @@ def run(argv: Sequence[str]) -> None:
     flags.add_settings(InspectSettings)
     given = flags.parse()
     path, settings = given.pop("path"), InspectSettings.from_keywords(**given)
-    is_weights = path.startswith(HUB_PREFIX) or path.lower().endswith(STATE_SUFFIXES)
+    is_weights = (
+        net_named(path) or path.startswith(HUB_PREFIX) or path.lower().endswith(STATE_SUFFIXES)
+    )
     if is_weights or looks_like_checkpoint(Path(path).expanduser()):
         _describe_checkpoint(open_source(path), settings)
     else:
@@ -57,7 +60,7 @@ def _describe_checkpoint(source: Source, settings: InspectSettings) -> None:
     facts = {
         "Checkpoint": source.title,
         "Format": source.arrays.format,
-        "Net": "; ".join(_nets(source)) or "none under slim's names",
+        "Net": "; ".join(_nets(source)) or _recognised(source),
         "Classes": card and card.labels and listing(card.labels, 12),
         "Preprocessing": card
         and card.preprocessing
@@ -82,9 +85,26 @@ def _describe_checkpoint(source: Source, settings: InspectSettings) -> None:
 def _nets(source: Source) -> list[str]:
     """By name alone: building a net to compare shapes would import torch."""
     own = source.card.net if source.card and source.card.net in ZOO else None
-    found = []
+    places: dict[str, list[str]] = {}
     for anchor in find_anchors(source.variable_names(), own):
         if own or anchor.has_slims_scope:
-            kernel = source.shape(f"{anchor.prefix}{ZOO[anchor.net].classifier}/weights")
-            found.append(f"{anchor.net} with {kernel[-1] if kernel else 'no'} classes")
+            places.setdefault(anchor.prefix, []).append(anchor.net)
+    found = []
+    for prefix, nets in places.items():
+        kernel = source.shape(f"{prefix}{ZOO[nets[0]].classifier}/weights")
+        name = nets[0] if len(nets) == 1 else ZOO[nets[0]].family
+        found.append(f"{name} with {kernel[-1] if kernel else 'no'} classes")
     return found
+
+
+def _recognised(source: Source) -> str:
+    """For a renamed scope, where only the shapes can tell."""
+    if not find_anchors(source.variable_names()):
+        return "none that torchslim knows"
+    from torchslim.weights.recognition import recognise
+
+    try:
+        found = recognise(source)
+    except CheckpointError as error:
+        return str(error)
+    return f"{found.net} under {found.prefix or 'no scope'}"

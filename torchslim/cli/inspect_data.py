@@ -8,12 +8,11 @@ import numpy as np
 from torchslim.cli.printing import show, show_table
 from torchslim.data import ImageDataset, Preprocessing
 from torchslim.data.opening import DataSource
-from torchslim.data.preprocessing import pipeline_name
 from torchslim.data.record_dataset import RecordDataset
 from torchslim.data.sheets import contact_sheet, label_text
 from torchslim.errors import DataError, listing, plural
 from torchslim.io.files import atomic_write, spare_inputs
-from torchslim.nets.registry import ZOO
+from torchslim.nets.registry import ZOO, canonical_name
 from torchslim.options import DataOptions
 
 if TYPE_CHECKING:
@@ -88,7 +87,8 @@ def _view(dataset: ImageDataset, settings: "InspectSettings") -> Preprocessing |
     if not (settings.preprocessing_name or settings.augment):
         return None
     name = settings.preprocessing_name or "inception"
-    like = ZOO.get(name) or next(a for a in ZOO.values() if a.preprocessing == pipeline_name(name))
+    usual = {"inception": "inception_v3", "vgg": "vgg_16", "torchvision": "vgg_16"}
+    like = ZOO[canonical_name(usual.get(name.lower(), name))]
     channels = dataset.sample(0).pixels.shape[2]
     size = settings.image_size or like.image_size
     return Preprocessing(name, size, 3 if channels == 1 else channels, settings.augment)

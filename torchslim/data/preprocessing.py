@@ -1,4 +1,4 @@
-"""slim's four preprocessing pipelines, for evaluation and for training.
+"""slim's four preprocessing pipelines, and torchvision's for the weights that come from there.
 
 Their results do not depend on the number of threads, and so not on the number of loader workers.
 """
@@ -8,14 +8,17 @@ from dataclasses import dataclass
 
 import numpy as np
 import torch
+from PIL import Image
 
 from torchslim.data import colour, crops, resize
 from torchslim.data.images import Picture, to_pixels
 from torchslim.errors import DataError, UsageError, suggestion
 from torchslim.nets.registry import ZOO, canonical_name
 
-PIPELINES = "inception", "vgg", "cifarnet", "lenet"
+PIPELINES = "inception", "vgg", "cifarnet", "lenet", "torchvision"
 VGG_MEANS = np.array([123.68, 116.78, 103.94], np.float32)[:, None, None]
+_IMAGENET_MEANS = np.array([0.485, 0.456, 0.406])[:, None, None]
+_IMAGENET_DEVIATIONS = np.array([0.229, 0.224, 0.225])[:, None, None]
 
 Rng = np.random.Generator | None  # None in evaluation.
 
@@ -52,10 +55,10 @@ class Preprocessing:
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "name", pipeline_name(self.name))
-        if self.name == "vgg" and self.channels != 3:
+        if self.name in ("vgg", "torchvision") and self.channels != 3:
             raise UsageError(
-                f"vgg preprocessing subtracts three colour means, so it cannot make {self.channels}"
-                "-channel images. Pass --preprocessing_name=inception."
+                f"{self.name} preprocessing subtracts three colour means, so it cannot make "
+                f"{self.channels}-channel images. Pass --preprocessing_name=inception."
             )
 
     def __call__(
@@ -69,8 +72,7 @@ class Preprocessing:
         if self.name == "inception":
             planes = self._inception(planes, rng, boxes if self.use_boxes else None)
         else:
-            pipeline = {"vgg": self._vgg, "cifarnet": self._cifarnet, "lenet": self._lenet}
-            planes = pipeline[self.name](planes, rng)
+            planes = getattr(self, f"_{self.name}")(planes, rng)
         return torch.from_numpy(np.ascontiguousarray(planes, np.float32))
 
     def _planes(self, pixels: np.ndarray) -> np.ndarray:
@@ -116,6 +118,20 @@ class Preprocessing:
         keep = crops.square(height, width, self.size, rng)
         planes = resize.resize(planes, (height, width), keep=keep, mirror=flips(rng))
         return np.subtract(planes, VGG_MEANS, out=planes)
+
+    def _torchvision(self, planes: np.ndarray, rng: Rng) -> np.ndarray:
+        from torchvision.transforms import functional  # Slow to import, and only needed here.
+
+        if rng is None:
+            picture = Image.fromarray(np.rint(planes).astype(np.uint8).transpose(1, 2, 0))
+            picture = functional.resize(picture, round(self.size * 256 / 224))
+            planes = np.asarray(functional.center_crop(picture, self.size)).transpose(2, 0, 1)
+        else:
+            rows, columns = crops.distorted_box(planes.shape[1], planes.shape[2], rng)
+            planes = resize.resize(
+                planes[:, rows, columns], (self.size, self.size), mirror=flips(rng)
+            )
+        return (planes / 255 - _IMAGENET_MEANS) / _IMAGENET_DEVIATIONS
 
     def _cifarnet(self, planes: np.ndarray, rng: Rng) -> np.ndarray:
         planes = self._greyed(planes).astype(np.float32)

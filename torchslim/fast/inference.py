@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from torchslim.errors import UsageError
 from torchslim.fast.fused import FusedConv
+from torchslim.fast.memory import prime_allocator
 from torchslim.fast.rewriting import pool_then_pointwise, with_children
 from torchslim.nets.containers import Branches, Chain, Container, joined_shape
 from torchslim.nets.inception_resnet_v2 import ScaledResidual
@@ -56,6 +57,7 @@ class Stages(Chain):
     def __init__(self, layers: Sequence[Layer]) -> None:
         super().__init__((str(n), rewrite(layer)) for n, layer in enumerate(layers))  # type: ignore[misc]
         self._tiers: dict[Shape, list[tuple[int, list[Layer]]]] = {}
+        prime_allocator()
         self.eval()
 
     @torch.no_grad()

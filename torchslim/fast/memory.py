@@ -5,6 +5,8 @@ import platform
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+import torch
+
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = -1, -3, -4
 
 
@@ -24,3 +26,9 @@ def reusing_memory() -> Iterator[None]:
         libc.mallopt(_M_MMAP_THRESHOLD, 32 << 20)
         libc.mallopt(_M_TRIM_THRESHOLD, 64 << 20)
         libc.malloc_trim(0)
+
+
+def prime_allocator() -> None:
+    """glibc keeps freed blocks up to the size of the largest that it has seen freed, 32 MB at most.
+    The pages of this one are never touched, so it costs nothing, and it changes no setting."""
+    torch.empty(31 << 20, dtype=torch.uint8, device="cpu")

@@ -12,6 +12,7 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.nn.grad import conv2d_weight
 
 from torchslim.nets.window import Window
 
@@ -188,7 +189,7 @@ class Convolution(torch.autograd.Function):
                 grad, mirrored, None, size, (size[0] - 1 - pads[0], size[1] - 1 - pads[1])
             )
         if ctx.needs_input_grad[1] and max(size) > 3:  # As a Winograd sum it would be 2e-5 off.
-            of_kernel = torch.nn.grad.conv2d_weight(x, kernel.shape, grad, padding=pads)
+            of_kernel = conv2d_weight(x, kernel.shape, grad, padding=pads)
         elif ctx.needs_input_grad[1]:
             spread, (outputs, inputs) = _matrices(size)[1], kernel.shape[:2]
             total = x.new_zeros(len(spread), outputs, inputs)

@@ -34,6 +34,13 @@ _PLAIN: dict[int, Any] = {
 }
 _QUANTISED: dict[int, Any] = {11: np.int8, 12: np.uint8, 13: np.int32, 15: np.int16, 16: np.uint16}
 
+_RAW_FIELDS = {
+    "float32": "float_val",
+    "float64": "double_val",
+    "complex64": "scomplex_val",
+    "complex128": "dcomplex_val",
+}
+
 DTYPE_OF_NUMBER = {number: np.dtype(kind) for number, kind in (_PLAIN | _QUANTISED).items()}
 NUMBER_OF_DTYPE = {np.dtype(kind): number for number, kind in _PLAIN.items()}
 
@@ -41,3 +48,16 @@ NUMBER_OF_DTYPE = {np.dtype(kind): number for number, kind in _PLAIN.items()}
 def raw_bytes(array: np.ndarray) -> np.ndarray:
     """The row-major bytes of a numeric array, without a copy if it is contiguous."""
     return np.ascontiguousarray(array).reshape(-1).view(np.uint8)
+
+
+def typed_values(tensor: Any, dtype: np.dtype) -> np.ndarray:
+    """What a TensorProto holds in the repeated field for its dtype."""
+    if dtype.name in _RAW_FIELDS:
+        data = bytearray().join(getattr(tensor, _RAW_FIELDS[dtype.name]))
+        return np.frombuffer(data, dtype, len(data) // dtype.itemsize)
+    if dtype == STRING:
+        return np.array(list(tensor.string_val), STRING)
+    if dtype.name in ("float16", "bfloat16"):  # Stored as bit patterns.
+        return np.array(tensor.half_val, np.int64).astype(np.uint16).view(dtype)
+    field = {"int64": "int64_val", "bool": "bool_val"}.get(dtype.name, "int_val")
+    return np.array(getattr(tensor, field), np.int64).astype(dtype)

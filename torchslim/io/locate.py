@@ -52,7 +52,7 @@ def looks_like_checkpoint(path: Path) -> bool:
     if not path.is_file():
         return ".ckpt" in path.name or index_path(path).exists()
     is_member = prefix_of(path) != path or path.name == state_file.NAME
-    return is_member or path.name.lower().endswith(archive.SUFFIXES) or _may_be_v1(path)
+    return is_member or path.name.lower().endswith((*archive.SUFFIXES, ".pb")) or _may_be_v1(path)
 
 
 def v1_shards(prefix: Path) -> list[Path]:
@@ -122,6 +122,7 @@ def _in_archive(path: Path) -> Path:
     holding = [folder for folder in folders if checkpoints_in(folder)]
     if not holding:
         raise CheckpointError(f"{path} holds no TensorFlow checkpoint.")
+    holding = [folder for folder in holding if folder.name == "ema"] or holding  # MobileNet v3's.
     if len(holding) > 1 and holding[0] != root:
         raise CheckpointError(f"{path} holds several checkpoints. Pass one: {listing(holding)}.")
     return _in_folder(holding[0])

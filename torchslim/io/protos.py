@@ -15,7 +15,8 @@ _MESSAGES = {
     "Slice": "extent 1 Extent*",
     "Version": "producer 1 int32",
     # Packed floats are plain little-endian bytes. Declaring them so skips a slow conversion.
-    "Tensor": "float_val 5 bytes*, double_val 6 bytes*, int_val 7 int32*, string_val 8 bytes*,"
+    "Tensor": "dtype 1 int32, tensor_shape 2 Shape, tensor_content 4 bytes,"
+    "float_val 5 bytes*, double_val 6 bytes*, int_val 7 int32*, string_val 8 bytes*,"
     "scomplex_val 9 bytes*, int64_val 10 int64*, bool_val 11 bool*, dcomplex_val 12 bytes*,"
     "half_val 13 int32*",
     "SavedSliceMeta": "name 1 bytes, shape 2 Shape, type 3 int32, slice 4 Slice*",
@@ -25,6 +26,10 @@ _MESSAGES = {
     "BundleHeader": "num_shards 1 int32, endianness 2 int32, version 3 Version",
     "BundleEntry": "dtype 1 int32, shape 2 Shape, shard_id 3 int32, offset 4 int64,"
     "size 5 int64, crc32c 6 fixed32, slices 7 Slice*",
+    "AttrValue": "tensor 8 Tensor",
+    "Attr": "key 1 bytes, value 2 AttrValue",
+    "Node": "name 1 bytes, op 2 bytes, attr 5 Attr*",
+    "Graph": "node 1 Node*",
     "CheckpointState": "model_checkpoint_path 1 string, all_model_checkpoint_paths 2 string*",
     "Image": "height 1 int32, width 2 int32, colorspace 3 int32, encoded_image_string 4 bytes",
     "Histogram": "min 1 double, max 2 double, num 3 double, sum 4 double, sum_squares 5 double,"
@@ -65,4 +70,5 @@ BundleEntry = _message("BundleEntry")
 BundleHeader = _message("BundleHeader")
 CheckpointState = _message("CheckpointState")
 Event = _message("Event")
+Graph = _message("Graph")
 SavedTensorSlices = _message("SavedTensorSlices")

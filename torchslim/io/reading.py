@@ -1,7 +1,11 @@
-"""Opens a TensorFlow checkpoint of either version."""
+"""Opens a TensorFlow checkpoint of either version, or a frozen graph."""
 
+from pathlib import Path
+
+from torchslim.errors import CheckpointError
 from torchslim.io.checkpoint import Checkpoint
 from torchslim.io.files import PathLike
+from torchslim.io.frozen import FrozenGraph
 from torchslim.io.locate import locate, v1_shards
 from torchslim.io.v1 import V1Checkpoint
 from torchslim.io.v2 import V2Checkpoint, index_path
@@ -10,8 +14,18 @@ from torchslim.io.v2 import V2Checkpoint, index_path
 def read_checkpoint(path: PathLike) -> Checkpoint:
     """A lazy mapping from variable name to array, in TensorFlow's layout.
 
-    `path` is a prefix, any of the checkpoint's files, its folder, or a tar archive of it.
+    `path` is a prefix, any of the checkpoint's files, its folder, or a tar archive of it; or a
+    frozen `.pb` graph.
     """
+    given = Path(path).expanduser()
+    if given.name == "saved_model.pb":
+        path = given.parent
+    elif given.suffix.lower() == ".pb":
+        return FrozenGraph(given)
+    elif given.suffix.lower() in (".h5", ".hdf5", ".keras"):
+        raise CheckpointError(
+            f"{given} is a Keras file, not a slim checkpoint. Open it with Keras."
+        )
     prefix = locate(path)
     if index_path(prefix).exists():
         return V2Checkpoint(prefix)

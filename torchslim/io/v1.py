@@ -3,22 +3,14 @@
 from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from torchslim.io import protos
 from torchslim.io.checkpoint import Checkpoint, Entry
-from torchslim.io.dtypes import DTYPE_OF_NUMBER, STRING
+from torchslim.io.dtypes import DTYPE_OF_NUMBER, typed_values
 from torchslim.io.slices import Extents, extents_of, join, slice_key
 from torchslim.io.table import Malformed, Table, parsing
-
-_RAW_FIELDS = {
-    "float32": "float_val",
-    "float64": "double_val",
-    "complex64": "scomplex_val",
-    "complex128": "dcomplex_val",
-}
 
 
 class V1Checkpoint(Checkpoint):
@@ -49,18 +41,6 @@ class V1Checkpoint(Checkpoint):
                 saved = protos.SavedTensorSlices.FromString(
                     table.get(slice_key(name, extents)) or b""
                 )
-                parts.append((extents, _values(saved.data.data, dtype)))
+                parts.append((extents, typed_values(saved.data.data, dtype)))
         with parsing(self.path):
             return join(shape, parts)
-
-
-def _values(tensor: Any, dtype: np.dtype) -> np.ndarray:
-    if dtype.name in _RAW_FIELDS:
-        data = bytearray().join(getattr(tensor, _RAW_FIELDS[dtype.name]))
-        return np.frombuffer(data, dtype, len(data) // dtype.itemsize)
-    if dtype == STRING:
-        return np.array(list(tensor.string_val), STRING)
-    if dtype.name in ("float16", "bfloat16"):  # Stored as bit patterns.
-        return np.array(tensor.half_val, np.int64).astype(np.uint16).view(dtype)
-    field = {"int64": "int64_val", "bool": "bool_val"}.get(dtype.name, "int_val")
-    return np.array(getattr(tensor, field), np.int64).astype(dtype)

@@ -119,6 +119,15 @@ def squeeze(wanted: bool, name: str = "SpatialSqueeze") -> list[Spec]:
     return [Spec(name, lambda _: layers.Squeeze())] if wanted else []
 
 
+def conv_logits(
+    style: Style, before: Spec, num_classes: int, squeezed: bool = True, name: str = "Conv2d_1c_1x1"
+) -> Spec:
+    """The `Logits` scope of the nets that classify with a 1x1 convolution."""
+    return chain(
+        "Logits", before, conv(linear(style), name, 1, num_classes), *squeeze(squeezed)
+    ).tap()
+
+
 def scaled_width(depth_multiplier: float, min_depth: int) -> Callable[[int], int]:
     if depth_multiplier <= 0:
         raise UsageError(f"depth_multiplier must be above 0, not {depth_multiplier}.")

@@ -66,6 +66,12 @@ def reduce(stride: int = 2, padding: Padding = VALID) -> Spec:
     return bp.max_pool("MaxPool_1a_3x3", 3, stride, padding)
 
 
+def short_stem(first: Spec, narrow: Spec, wide: Spec) -> list[Spec]:
+    """From 224x224x3 to 28x28x192."""
+    pools = [bp.max_pool(f"MaxPool_{tag}_3x3", 3, 2, SAME) for tag in ("2a", "3a")]
+    return bp.tapped(first, pools[0], narrow, wide, pools[1])
+
+
 def stem(conv: Convs, padding: Padding = VALID) -> list[Spec]:
     """From 299x299x3 to 35x35x192."""
     return bp.tapped(

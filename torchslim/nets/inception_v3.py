@@ -35,13 +35,12 @@ def describe(
     style = Style(inception_norm(batch_norm_scale), initializer=variance_scaling)
     conv = Convs(style, bp.scaled_width(depth_multiplier, min_depth))
 
-    def classify(name: str, style: Style) -> list[Spec]:
-        return [bp.conv(bp.linear(style), name, 1, num_classes), *bp.squeeze(spatial_squeeze)]
-
     def aux_rest(kernel: Kernel) -> list[Spec]:
+        last = bp.linear(replace(style, initializer=TruncatedNormal(0.001)))
         return [
             conv.styled(initializer=TruncatedNormal(0.01))("2a", kernel, 768, 1, VALID),
-            *classify("Conv2d_2b_1x1", replace(style, initializer=TruncatedNormal(0.001))),
+            bp.conv(last, "Conv2d_2b_1x1", 1, num_classes),
+            *bp.squeeze(spatial_squeeze),
         ]
 
     dropout = bp.dropout("Dropout_1b", dropout_keep_prob).tap("PreLogits")
@@ -49,7 +48,7 @@ def describe(
     return Blueprint(
         body=[*stem(conv), *_at_35(conv), *_at_17(conv), *_at_8(conv)],
         neck=[bp.final_pool(8, global_pool)],
-        head=[bp.chain("Logits", dropout, *classify("Conv2d_1c_1x1", style)).tap()],
+        head=[bp.conv_logits(style, dropout, num_classes, spatial_squeeze)],
         aux=aux if create_aux_logits else None,
     )
 

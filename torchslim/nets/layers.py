@@ -149,6 +149,33 @@ def padded_evenly(x: Tensor, window: Window) -> tuple[Tensor, tuple[int, int]]:
     return x, (top, left)
 
 
+class SeparableConv2d(Weighted):
+    """A depthwise and a pointwise kernel in one scope, with nothing between them."""
+
+    def __init__(
+        self, inputs: int, multiplier: int, outputs: int, window: Window, style: Style
+    ) -> None:
+        super().__init__()
+        self.window = window
+        self.depthwise_weight = nn.Parameter(torch.empty(inputs, multiplier, *window.kernel))
+        self.weight = nn.Parameter(torch.empty(outputs, inputs * multiplier, 1, 1))
+        self.bias = nn.Parameter(torch.empty(outputs))
+        self.adopt(style)
+
+    def reset_parameters(self) -> None:
+        super().reset_parameters()
+        if self.style is not None:
+            self.style.initializer(self.depthwise_weight)
+
+    def forward(self, x: Tensor) -> Tensor:
+        kernel = self.depthwise_weight.flatten(0, 1)[:, None]
+        x = convolve(x, kernel, None, self.window, len(self.depthwise_weight))
+        return self.finish(F.conv2d(x, self.weight, self.bias))
+
+    def output_shape(self, shape: Shape) -> Shape:
+        return self.window.output_shape(shape, len(self.weight))
+
+
 class Linear(Weighted, nn.Linear):
     def __init__(self, inputs: int, outputs: int, style: Style) -> None:
         super().__init__(inputs, outputs)
@@ -228,7 +255,7 @@ class Flatten(Layer):
         return x.permute(0, 2, 3, 1).flatten(1)
 
     def output_shape(self, shape: Shape) -> Shape:
-        return Shape(math.prod(shape), int(shape.fits), int(shape.fits))
+        return Shape(max(math.prod(shape), shape.channels), int(shape.fits), int(shape.fits))
 
 
 class Squeeze(Layer):

@@ -36,10 +36,6 @@ def describe(
             bp.depthwise(style, f"Conv2d_{n}_depthwise", 3, stride, padding, rate),
             bp.conv(style, f"Conv2d_{n}_pointwise", 1, width(channels)),
         ]
-    logits = bp.chain(
-        "Logits",
-        bp.dropout("Dropout_1b", dropout_keep_prob),
-        bp.conv(bp.linear(style), "Conv2d_1c_1x1", 1, num_classes),
-        *bp.squeeze(spatial_squeeze),
-    )
-    return Blueprint(bp.tapped(*body), [bp.final_pool(7, global_pool)], [logits.tap()])
+    dropout = bp.dropout("Dropout_1b", dropout_keep_prob)
+    head = bp.conv_logits(style, dropout, num_classes, spatial_squeeze)
+    return Blueprint(bp.tapped(*body), [bp.final_pool(7, global_pool)], [head])

@@ -3,7 +3,7 @@
 import importlib
 import inspect
 import threading
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack
 from functools import partial
 from typing import Any, cast
@@ -60,7 +60,9 @@ class Net(nn.Module):
         if min(self.num_classes, self.image_size, self.in_channels) < 0:
             raise UsageError("num_classes, image_size and in_channels cannot be negative.")
         final_endpoint = given.pop("final_endpoint", None)
-        self._assemble(describer(name)(self.num_classes, **given), final_endpoint)
+        self._assemble(
+            describer(name)(self.num_classes, *architecture.variant, **given), final_endpoint
+        )
 
     def _assemble(self, plan: Blueprint, final_endpoint: str | None) -> None:
         shape = Shape(self.in_channels, self.image_size, self.image_size)
@@ -91,6 +93,11 @@ class Net(nn.Module):
     def head_names(self) -> list[str]:
         """The children that depend on the class count."""
         return self.stage_names[self.head_start :] + ([AUX] if self.aux_source else [])
+
+    @property
+    def end_point_names(self) -> list[str]:
+        """In the order in which they are computed, without the auxiliary head's."""
+        return list(_names_in_order(self._chain(len(self.stage_names))))
 
     @property
     def aux_kernel_size(self) -> tuple[int, ...] | None:
@@ -154,6 +161,10 @@ class Net(nn.Module):
             found[self.predictions_name] = logits.softmax(1)
         return found
 
+    def keys_up_to(self, end_point: str) -> set[str]:
+        """The entries of the state dict that `end_point` depends on."""
+        return set(_cut(self._chain(len(self.stage_names)), end_point).state_dict())
+
     def aux_fits(self, height: int, width: int) -> bool:
         """Whether there is an auxiliary head, and it gives logits for images of this size."""
         if self.aux_source is None:
@@ -212,7 +223,8 @@ def check_fit(net: Any, stages: Chain, shape: Shape) -> None:
     if stages.output_shape(shape).fits:
         return
     sides = range(1, 4 * max(ZOO[net.name].image_size, net.image_size))
-    smallest = next(n for n in sides if stages.output_shape(Shape(shape.channels, n, n)).fits)
+    fitting = (n for n in sides if stages.output_shape(Shape(shape.channels, n, n)).fits)
+    smallest = next(fitting, 0)
     size = f"{shape.height}x{shape.width}"
     if min(shape[1:]) < smallest:
         message = f"{size} is too small for {net.name}: the smallest is {smallest}x{smallest}."
@@ -232,9 +244,15 @@ def _end_point_layers(module: nn.Module) -> list[Layer]:
     return [m for m in module.modules() if isinstance(m, Layer) and m.end_point_names]
 
 
+def _names_in_order(module: nn.Module) -> Iterator[str]:
+    for child in module.children():
+        yield from _names_in_order(child)
+    yield from getattr(module, "end_point_names", ())
+
+
 def _cut(stages: Chain, end_point: str) -> Chain:
     """Also takes the end of a name, such as `conv5_3` for `vgg_16/conv5/conv5_3`."""
-    names = [name for layer in _end_point_layers(stages) for name in layer.end_point_names]
+    names = list(_names_in_order(stages))
     matches = [name for name in names if name.endswith(f"/{end_point}")]
     if end_point not in names and not matches:
         short_names = [name.rpartition("/")[2] for name in names]

@@ -18,38 +18,64 @@ class Architecture:
     num_classes: int = 1000  # slim's constructor default.
     in_channels: int = 3
     learning_rate: float = 0.01  # slim's, unless the net diverges with it.
-    options: Mapping[str, Any] = field(default_factory=dict)
+    variant: tuple[Any, ...] = ()  # Which of its family it is: `describe`'s positional arguments.
+    options: Mapping[str, Any] = field(default_factory=dict)  # Those that its name implies.
 
     def having(self, **options: Any) -> "Architecture":
-        return replace(self, options={**self.options, **options})
+        return replace(self, options=options)
 
 
-_MOBILENET_V1 = Architecture(
-    "mobilenet_v1", "MobilenetV1", "Conv2d_0", "Logits/Conv2d_1c_1x1", 224, "inception"
-)
+def _inception(
+    name: str, scope: str, classifier: str, image_size: int, classes: int
+) -> Architecture:
+    stem = "Conv2d_1a_7x7" if image_size == 224 else "Conv2d_1a_3x3"
+    return Architecture(name, scope, stem, f"Logits/{classifier}", image_size, "inception", classes)
+
+
+def _mobilenet(version: int, *variant: Any) -> Architecture:
+    stem, classes = ("Conv2d_0", 1000) if version == 1 else ("Conv", 1001)
+    names = f"mobilenet_v{version}", f"MobilenetV{version}", stem, "Logits/Conv2d_1c_1x1"
+    return Architecture(*names, 224, "inception", classes, variant=variant)
+
+
+def _resnet(version: int, depth: int) -> Architecture:
+    scope = f"resnet_v{version}_{depth}"
+    return Architecture("resnet", scope, "conv1", "logits", 224, "vgg", 0, variant=(version, depth))
+
+
+def _vgg(name: str) -> Architecture:
+    return Architecture(
+        "vgg", name, "conv1/conv1_1", "fc8", 224, "vgg", learning_rate=0.001, variant=(name,)
+    )
+
 
 ZOO: dict[str, Architecture] = {
+    "alexnet_v2": Architecture("alexnet", "alexnet_v2", "conv1", "fc8", 224, "inception"),
     "cifarnet": Architecture("cifarnet", "CifarNet", "conv1", "logits", 32, "cifarnet", 10),
-    "inception_resnet_v2": Architecture(
-        "inception_resnet_v2",
-        "InceptionResnetV2",
-        "Conv2d_1a_3x3",
-        "Logits/Logits",
-        299,
-        "inception",
-        num_classes=1001,
-    ),
-    "inception_v3": Architecture(
-        "inception_v3", "InceptionV3", "Conv2d_1a_3x3", "Logits/Conv2d_1c_1x1", 299, "inception"
+    "inception_v1": _inception("inception_v1", "InceptionV1", "Conv2d_0c_1x1", 224, 1000),
+    "inception_v2": _inception("inception_v2", "InceptionV2", "Conv2d_1c_1x1", 224, 1000),
+    "inception_v3": _inception("inception_v3", "InceptionV3", "Conv2d_1c_1x1", 299, 1000),
+    "inception_v4": _inception("inception_v4", "InceptionV4", "Logits", 299, 1001),
+    "inception_resnet_v2": _inception(
+        "inception_resnet_v2", "InceptionResnetV2", "Logits", 299, 1001
     ),
     "lenet": Architecture("lenet", "LeNet", "conv1", "fc4", 28, "lenet", 10, in_channels=1),
-    "mobilenet_v1": _MOBILENET_V1,
-    "mobilenet_v1_075": _MOBILENET_V1.having(depth_multiplier=0.75),
-    "mobilenet_v1_050": _MOBILENET_V1.having(depth_multiplier=0.5),
-    "mobilenet_v1_025": _MOBILENET_V1.having(depth_multiplier=0.25),
-    "vgg_16": Architecture(
-        "vgg", "vgg_16", "conv1/conv1_1", "fc8", 224, "vgg", learning_rate=0.001
+    "mobilenet_v1": _mobilenet(1),
+    "mobilenet_v1_075": _mobilenet(1).having(depth_multiplier=0.75),
+    "mobilenet_v1_050": _mobilenet(1).having(depth_multiplier=0.5),
+    "mobilenet_v1_025": _mobilenet(1).having(depth_multiplier=0.25),
+    "mobilenet_v2": _mobilenet(2),
+    "mobilenet_v2_140": _mobilenet(2).having(depth_multiplier=1.4),
+    "mobilenet_v2_035": _mobilenet(2).having(
+        depth_multiplier=0.35, finegrain_classification_mode=True
     ),
+    "mobilenet_v3_large": _mobilenet(3, "large"),
+    "mobilenet_v3_small": _mobilenet(3, "small"),
+    "mobilenet_v3_large_minimalistic": _mobilenet(3, "large", True),
+    "mobilenet_v3_small_minimalistic": _mobilenet(3, "small", True),
+    "overfeat": Architecture("overfeat", "overfeat", "conv1", "fc8", 231, "inception"),
+    **{f"resnet_v{v}_{depth}": _resnet(v, depth) for v in (1, 2) for depth in (50, 101, 152, 200)},
+    **{name: _vgg(name) for name in ("vgg_a", "vgg_16", "vgg_19")},
 }
 
 
@@ -67,4 +93,6 @@ def canonical_name(name: str) -> str:
     for known in ZOO:
         if letters(known) == letters(name):
             return known
-    raise UsageError(f"There is no net named {name!r}. {suggestion(name, ZOO)}")
+    raise UsageError(
+        f"There is no net named {name!r}. {suggestion(name, ZOO)} See `torchslim models`."
+    )

@@ -3,16 +3,17 @@
 from torchslim.errors import UsageError
 from torchslim.nets import blueprint as bp
 from torchslim.nets.blueprint import Blueprint, Spec
+from torchslim.nets.fc_head import with_fc_head
 from torchslim.nets.layers import Style
 from torchslim.nets.window import SAME, VALID, Padding
 
 _WIDTHS = 64, 128, 256, 512, 512
-_CONVS_PER_BLOCK = {"vgg_16": (2, 2, 3, 3, 3)}
+_CONVS_PER_BLOCK = {"vgg_a": (1, 1, 2, 2, 2), "vgg_16": (2, 2, 3, 3, 3), "vgg_19": (2, 2, 4, 4, 4)}
 
 
 def describe(
     num_classes: int,
-    scope: str = "vgg_16",
+    scope: str,
     *,
     dropout_keep_prob: float = 0.5,
     fc_conv_padding: Padding = VALID,
@@ -29,15 +30,7 @@ def describe(
             bp.chain(f"conv{block}", *bp.tapped(*convs, prefix=f"{scope}/conv{block}/")),
             bp.max_pool(f"pool{block}", 2).tap(f"{scope}/pool{block}"),
         ]
-    neck = [
-        bp.conv(style, "fc6", 7, 4096, 1, fc_conv_padding).tap(f"{scope}/fc6"),
-        bp.dropout("dropout6", dropout_keep_prob),
-        bp.conv(style, "fc7", 1, 4096).tap(f"{scope}/fc7"),
-        *([bp.mean_pool().tap()] if global_pool else []),
-    ]
-    head = [
-        bp.dropout("dropout7", dropout_keep_prob),
-        bp.conv(bp.linear(style), "fc8", 1, num_classes),
-        *bp.squeeze(spatial_squeeze),
-    ]
-    return Blueprint(body, neck, [*head[:-1], head[-1].tap(f"{scope}/fc8")], predictions="")
+    fc6 = bp.conv(style, "fc6", 7, 4096, 1, fc_conv_padding)
+    return with_fc_head(
+        scope, body, fc6, style, num_classes, dropout_keep_prob, global_pool, spatial_squeeze
+    )

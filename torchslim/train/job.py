@@ -243,10 +243,10 @@ def _trainable(
     model, scopes = start.model, (settings.trainable_scopes or "").strip(", ")
     frozen_by_user = {p for p in model.parameters() if not p.requires_grad}
     chosen = candidates = [v for v in variables_of(model) if v.tensor not in frozen_by_user]
-    position.heads_only &= not scopes
-    if position.heads_only:
-        chosen = [v for v in candidates if v.key.split(".")[0] in model.head_names]
-        log.info("Training only the new heads; --trainable_scopes=all trains every layer")
+    position.new_scopes = None if scopes else position.new_scopes
+    if position.new_scopes:
+        chosen = [v for v in candidates if v.key.split(".")[0] in position.new_scopes]
+        log.info("Training only the new layers; --trainable_scopes=all trains every layer")
     elif scopes and scopes.lower() != "all":
         chosen = in_scopes(candidates, scopes, top_scope(model), "--trainable_scopes", regex=True)
     idle: list[Variable] = []

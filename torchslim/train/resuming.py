@@ -31,8 +31,11 @@ def position_of(
     identity = _identity(data)
     if resumed is None:
         epochs = _EPOCHS if start.pretrained else _EPOCHS_FROM_SCRATCH
-        heads_only = start.replaced_heads and not settings.strict_slim
-        return Position(epochs, flags, identity, heads_only=heads_only)
+        position = Position(epochs, flags, identity)
+        if start.replaced_heads and not settings.strict_slim:
+            new = (variable.key.split(".")[0] for variable in start.untrained)
+            position.new_scopes = list(dict.fromkeys([*new, *start.model.head_names]))
+        return position
     if not (resumed.card and resumed.card.run):  # slim wrote it, so its statistics may lag.
         seen = resumed.global_step * settings.batch_size * settings.num_clones
         return Position(seen // len(data) + _EPOCHS, flags, identity, seen, resumed.global_step)

@@ -30,7 +30,9 @@ class ModelSettings(Options):
     """Model"""
 
     ckpt: str | None = option(
-        None, "a checkpoint, its folder, a .pt file or hf:OWNER/NAME", aliases=["checkpoint_path"]
+        None,
+        "a checkpoint, its folder, a .pt or .pb, a net's name, or hf:OWNER/NAME",
+        aliases=["checkpoint_path"],
     )
     model_name: str | None = option(None, "the net (default: the checkpoint's)")
     weights: str = option(

@@ -27,7 +27,7 @@ class Position:
     data: list[int]  # Tells the dataset from another.
     samples_seen: int = 0
     statistics_since: int = 0  # The step from which batch norm's decay has been warming up.
-    heads_only: bool = False  # Whether training only the heads was our choice, not a flag.
+    new_scopes: list[str] | None = None  # The only ones trained, if that was our choice.
 
 
 class Averages:

@@ -14,7 +14,7 @@ from torchslim.train.classes import Classes, classes_for_training, require_label
 from torchslim.train.settings import TrainSettings
 from torchslim.weights.card import Card
 from torchslim.weights.filling import in_scopes, match, without
-from torchslim.weights.loading import Plan, plan_model, summary, unfilled_model
+from torchslim.weights.loading import Plan, plan_model, report_left_over, summary, unfilled_model
 from torchslim.weights.naming import Variable, variables_of
 from torchslim.weights.source import Source
 
@@ -39,7 +39,12 @@ def plan_from(source: Source, settings: TrainSettings) -> Plan:
         "in_channels": 1 if settings.use_grayscale else None,
     }
     return plan_model(
-        source, settings.model_name, settings.scope, settings.preprocessing_name, given
+        source,
+        settings.model_name,
+        settings.scope,
+        settings.preprocessing_name,
+        given,
+        settings.strict_slim,
     )
 
 
@@ -87,6 +92,10 @@ def from_checkpoint(source: Source, plan: Plan, settings: TrainSettings, data: A
     elif aux and not _has_all(aux, source, plan):
         log.warning("New auxiliary head: the file has none that fits")
         new = aux
+    if end_point := plan.ending.get("final_endpoint"):
+        kept = model.keys_up_to(end_point)
+        log.warning("The file ends at %s. The layers after it start anew", end_point)
+        new = [variable for variable in wanted if variable.key not in kept]
     matching = match(without(wanted, new), source, plan.prefix)
     start.untrained = excluded + new
     if settings.ignore_missing_vars and matching.missing:
@@ -97,6 +106,7 @@ def from_checkpoint(source: Source, plan: Plan, settings: TrainSettings, data: A
         model.name,
         f"Leave out --model_name, or start those scopes anew with {flag}.",
     )
+    report_left_over(matching, plan.prefix, but=model.head_names)
     return start
 
 

@@ -1,6 +1,6 @@
 """Finds where nets may lie in a checkpoint, from names alone. Needs no torch."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 from torchslim.nets.registry import ZOO
@@ -16,21 +16,19 @@ class Anchor(NamedTuple):
 
 
 def find_anchors(names: Sequence[str], net: str | None = None) -> list[Anchor]:
-    """Each place where a net's first kernel is. Of a net's widths, only the first is listed."""
+    """Each place where a net's first kernel is. Of a net's widths, only 1 is listed."""
     kernels = [f"/{name}" for name in names if name.endswith(("weights", "kernel"))]
-    distinct = {(each.scope, each.stem): name for name, each in reversed(ZOO.items())}
     anchors = []
-    for name in [net] if net else sorted(distinct.values()):
+    for name in [net] if net else [name for name in ZOO if not ZOO[name].options]:
         for kernel in kernels:
             before, stem, leaf = kernel.rpartition(f"/{ZOO[name].stem}/")
             if stem and "/" not in leaf:
                 anchors.append(Anchor(name, f"{before}/"[1:]))
-    return [anchor for anchor in dict.fromkeys(anchors) if not _is_inner(anchor, anchors)]
+    places = dict.fromkeys(anchors)
+    return [anchor for anchor in places if anchor.has_slims_scope or not _is_inner(anchor, places)]
 
 
-def _is_inner(anchor: Anchor, anchors: Sequence[Anchor]) -> bool:
+def _is_inner(anchor: Anchor, anchors: Collection[Anchor]) -> bool:
     """Nets reuse their first layer's name deeper down."""
-    return not anchor.has_slims_scope and any(
-        other.net == anchor.net and other != anchor and anchor.prefix.startswith(other.prefix)
-        for other in anchors
-    )
+    ends = [0, *(n + 1 for n, letter in enumerate(anchor.prefix) if letter == "/")]
+    return any(Anchor(anchor.net, anchor.prefix[:end]) in anchors for end in ends[:-1])

@@ -9,7 +9,9 @@ from torchslim.errors import UsageError
 from torchslim.io.files import PathLike
 from torchslim.io.locate import prefix_of
 from torchslim.io.v2 import index_path
+from torchslim.weights.foreign import fold_gammas
 from torchslim.weights.loading import load_source
+from torchslim.weights.releases import net_named
 from torchslim.weights.saving import destination, save
 from torchslim.weights.source import HUB_PREFIX, STATE_SUFFIXES, open_source
 
@@ -44,6 +46,8 @@ def convert(
     if not overwrite and (path.exists() or index_path(path).exists()):
         raise UsageError(f"{path} exists. Pass --overwrite to replace it.")
     model = load_source(opened, **loading)
+    if opened.imported and path.suffix.lower() not in STATE_SUFFIXES:
+        fold_gammas(model)
     save(model, path)
     if path.suffix.lower() in STATE_SUFFIXES:
         arguments = "".join(f", {name}={value!r}" for name, value in model.options.items())
@@ -53,8 +57,8 @@ def convert(
 
 def _home_and_stem(source: PathLike, origin: Path) -> tuple[Path, str]:
     """An archive's checkpoint and a download lie in the cache, which is no place for a result."""
-    if str(source).startswith(HUB_PREFIX):
+    if str(source).startswith(HUB_PREFIX) or net_named(source):
         return Path(), str(source).rpartition("/")[2]
     given = prefix_of(Path(source).expanduser())
-    stem = re.sub(r"\.(ckpt|pth?|bin|safetensors)(?=$|-\d+$)", "", origin.name, flags=re.I)
+    stem = re.sub(r"\.(ckpt|pth?|bin|pb|safetensors)(?=$|-\d+$)", "", origin.name, flags=re.I)
     return given if given.is_dir() else given.parent, stem

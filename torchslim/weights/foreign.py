@@ -4,19 +4,30 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from pathlib import Path
+from typing import Any, cast
 
 import torch
 from torch import Tensor
 
 from torchslim.errors import CheckpointError
 from torchslim.nets.layers import Weighted
-from torchslim.nets.net import Net
+from torchslim.nets.net import AUX, Net
 from torchslim.nets.registry import ZOO
 from torchslim.weights.card import Card
 
 # The nets whose ports elsewhere compute the same function, with the preprocessing of those ports.
-_SAME_ELSEWHERE = {"inception_resnet_v2": "inception"}
-_CLASSIFIER = re.compile(r"classif|last_linear|^fc$")
+_SAME_ELSEWHERE = dict.fromkeys(["inception_resnet_v2", "inception_v4"], "inception")
+_SAME_ELSEWHERE |= dict.fromkeys(["vgg_16", "vgg_19", "vgg_a"], "torchvision")
+# A key that gives each look-alike away, and how that net differs from slim's.
+_LOOK_ALIKES = {
+    r"Mixed_5b\.branch": "an Inception v3 whose average pools count their padding; slim's do not",
+    r"inception3a\.": "a GoogLeNet that pads evenly; slim's puts an odd pixel at the end",
+    r"layer1\.0\.conv1": "a ResNet that strides in a block's first unit; slim's do in the last",
+    r"conv_stem|features\.0\.0": "a MobileNet or the like that pads evenly, or has another epsilon",
+    r"features\.1\.running_mean": "a VGG with batch norm; slim's has none",
+    r"features\.0\.weight": "an AlexNet or a VGG with other layers than slim's",
+}
+_CLASSIFIER = re.compile(r"classif|last_linear|head\.fc")
 
 Parts = dict[str, Tensor]  # One layer's tensors, by their names within our layer.
 
@@ -35,40 +46,54 @@ def fetch_from_hub(repository: str) -> Path:
 
 
 def is_foreign(state: Mapping[str, Tensor]) -> bool:
-    stems = tuple(f"{each.stem.replace('/', '.')}.weight" for each in ZOO.values())
-    return not any(key.endswith(stems) for key in state)
+    ours = any(re.search(r"BatchNorm\.|conv1_1\.|fc[48]\.", key) for key in state)
+    return not ours and any(re.search(r"(^|\.)(features|bn\d*)\.", key) for key in state)
 
 
 def adopt(state: Mapping[str, Tensor], title: str) -> tuple[dict[str, Tensor], Card]:
     """The state dict under our names. Layers pair up in order, and every shape must agree."""
     theirs = _their_layers(state)
-    for name, preprocessing in _SAME_ELSEWHERE.items():
-        if not theirs:
-            break
-        classes, channels = len(theirs[-1]["weight"]), theirs[0]["weight"].shape[1]
-        has_aux = {"create_aux_logits": False} if "inception" in name else {}
-        net = Net(name, num_classes=classes, **has_aux)
-        ours = {key: layer for key, layer in net.named_modules() if isinstance(layer, Weighted)}
-        *body, classifier = ours
-        order = [*_natural_order(body), classifier]
-        if (
-            len(order) == len(theirs)
-            and channels
-            and all(
-                ours[key].weight.shape == parts["weight"].shape
-                for key, parts in zip(order, theirs, strict=True)
+    for name, preprocessing in _SAME_ELSEWHERE.items() if theirs else ():
+        if renamed := _renamed_for(name, theirs):
+            return _without_unit_gammas(renamed), Card(
+                name, {}, preprocessing, ZOO[name].image_size
             )
-        ):
-            renamed = {
-                f"{key}.{part}": tensor
-                for key, parts in zip(order, theirs, strict=True)
-                for part, tensor in parts.items()
-            }
-            return _without_unit_gammas(renamed), Card(name, {}, preprocessing, net.image_size)
-    raise CheckpointError(
-        f"{title} is not one of slim's nets. Of other libraries' weights, torchslim takes "
-        f"{', '.join(_SAME_ELSEWHERE)}; their other Inceptions pad or pool differently."
+    matches = (
+        _LOOK_ALIKES[mark] for mark in _LOOK_ALIKES if any(re.search(mark, k) for k in state)
     )
+    raise CheckpointError(
+        f"{title} is {next(matches, 'not a net that slim has')}. From timm and torchvision, "
+        f"torchslim takes only the nets that are the same: {', '.join(_SAME_ELSEWHERE)}."
+    )
+
+
+def _renamed_for(name: str, theirs: list[Parts]) -> dict[str, Tensor] | None:
+    channels = min(parts["weight"].shape[1] for parts in theirs)
+    net = Net(name, num_classes=len(theirs[-1]["weight"]), in_channels=channels)
+    ours = {k: m for k, m in net.named_modules() if isinstance(m, Weighted) and AUX not in k}
+    *body, classifier = ours
+    if len(ours) != len(theirs):
+        return None
+    renamed: dict[str, Tensor] = {}
+    for key, parts in zip([*_natural_order(body), classifier], theirs, strict=True):
+        kernel, wanted = parts["weight"], ours[key].weight
+        if kernel.shape not in (wanted.shape, wanted.flatten(1).shape):  # Dense, channel first.
+            return None
+        parts = {**parts, "weight": kernel.reshape(wanted.shape)}
+        renamed |= {f"{key}.{part}": tensor for part, tensor in parts.items()}
+    return renamed
+
+
+def fold_gammas(model: Net) -> Net:
+    """The same function with every gamma at one, so that slim's default graph computes it too."""
+    with torch.no_grad():
+        for layer in model.modules():
+            norm: Any = layer.BatchNorm if isinstance(layer, Weighted) else None
+            if norm is not None and norm.weight is not None:
+                cast(Weighted, layer).weight.mul_(norm.weight.view(-1, 1, 1, 1))
+                norm.running_mean.mul_(norm.weight)
+                norm.weight.fill_(1)
+    return model
 
 
 def _natural_order(names: Iterable[str]) -> list[str]:

@@ -1,36 +1,43 @@
 """Makes models: with slim's initial values, or from a file."""
 
 import logging
-import re
+from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 from torchslim.data.preprocessing import Preprocessing, pipeline_name
-from torchslim.errors import CheckpointError
+from torchslim.errors import CheckpointError, listing
 from torchslim.io.files import PathLike
 from torchslim.nets.net import Net
 from torchslim.nets.registry import ZOO, canonical_name
 from torchslim.weights.card import CUSTOM, Card
-from torchslim.weights.filling import Scopes, in_scopes, match, without
+from torchslim.weights.filling import Matching, Scopes, in_scopes, match, without
 from torchslim.weights.naming import variables_of
 from torchslim.weights.recognition import recognise
+from torchslim.weights.releases import fetch_release, trained_with
 from torchslim.weights.source import Source, open_source
 
 log = logging.getLogger(__name__)
 
-_SIZE_IN_RELEASE_NAME = re.compile(r"mobilenet_v\d_[\d.]+_(\d+)\b")
 
-
-def create_model(name: str, preprocessing: str | None = None, **options: Any) -> Net:
-    """One of `list_models()` with slim's initial values, in training mode.
+def create_model(
+    name: str, pretrained: bool = False, *, preprocessing: str | None = None, **options: Any
+) -> Net:
+    """One of `list_models()` in training mode, with slim's initial values or Google's weights.
 
     `options` are `num_classes`, `image_size`, `in_channels`, `final_endpoint`, and those that
-    slim's function for this net has, under slim's names.
+    slim's function for this net has, under slim's names. A pretrained net gets a new head if
+    `num_classes` is not the release's.
     """
-    model = unfilled_model(canonical_name(name), preprocessing, options)
-    model.reset_parameters()
-    return model
+    if not pretrained:
+        model = unfilled_model(canonical_name(name), preprocessing, options)
+        model.reset_parameters()
+        return model
+    wanted = {"num_classes": options.pop("num_classes")} if "num_classes" in options else {}
+    model = load(fetch_release(canonical_name(name)), preprocessing=preprocessing, **options)
+    if wanted.get("num_classes", model.num_classes) != model.num_classes:
+        model.reset_classifier(**wanted)
+    return model.train()
 
 
 def load(
@@ -43,11 +50,12 @@ def load(
     exclude: Scopes = None,
     **options: Any,
 ) -> Net:
-    """The net in a TensorFlow checkpoint, a `.pt` or `.safetensors` file, or `hf:owner/name`.
+    """The net in a TensorFlow checkpoint, a frozen graph, a `.pt` or `.safetensors` file,
+    `hf:owner/name`, or Google's release of a net by its name.
 
-    It is returned in eval mode. Every variable must be in the file, except those in the scopes
-    `exclude`, which get initial values. `weights` is `raw`, `ema`, or `auto` for the moving
-    averages if there are any. `options` are `create_model`'s.
+    It is returned in eval mode, and a backbone as a feature extractor. Every variable must be in
+    the file, except those in the scopes `exclude`, which get initial values. `weights` is `raw`,
+    `ema`, or `auto` for the moving averages if there are any. `options` are `create_model`'s.
     """
     return load_source(
         open_source(path), model_name, weights, preprocessing, scope, exclude, **options
@@ -65,11 +73,15 @@ def load_source(
 ) -> Net:
     source = source.choosing(weights)
     plan = plan_model(source, model_name, scope, preprocessing, options)
-    model = unfilled_model(plan.net, plan.preprocessing, plan.options)
+    asked = {"num_classes", "final_endpoint"} & options.keys() or exclude
+    model = unfilled_model(
+        plan.net, plan.preprocessing, plan.options | ({} if asked else plan.ending)
+    )
     variables = variables_of(model)
     if excluded := in_scopes(variables, exclude, f"{model.scope}/", "exclude"):
         model.reset_parameters()
-    match(without(variables, excluded), source, plan.prefix).fill(
+    matching = match(without(variables, excluded), source, plan.prefix)
+    matching.fill(
         model.name,
         "Check the net's options. final_endpoint stops before layers that the file lacks, and "
         "exclude leaves scopes at their initial values.",
@@ -80,8 +92,23 @@ def load_source(
     ):
         name_classes(model, source.card)
     log.info("Loaded %s from %s", summary(model), source.title)
+    if plan.ending and not asked:
+        log.warning(
+            "The file has no head, so this gives the features at %s", model.end_point_names[-1]
+        )
+    report_left_over(matching, plan.prefix)
     log.info("%s", plan.assumptions)
     return model.eval()
+
+
+def report_left_over(matching: Matching, prefix: str, but: Sequence[str] = ()) -> None:
+    known = tuple(prefix + scope for scope in ("mean_rgb", *but))
+    left = [name for name in matching.unused() if "/" in name and not name.startswith(known)]
+    scopes = (prefix * n.startswith(prefix) + n.removeprefix(prefix).split("/")[0] for n in left)
+    if left:
+        log.info(
+            "Left in the file: %d variables under %s", len(left), listing(dict.fromkeys(scopes))
+        )
 
 
 def name_classes(model: Net, card: Card | None) -> None:
@@ -114,6 +141,7 @@ class Plan:
     net: str
     prefix: str
     options: dict[str, Any]
+    ending: dict[str, Any]  # The further options that stop where a backbone does.
     preprocessing: str
     assumptions: str
 
@@ -124,6 +152,7 @@ def plan_model(
     scope: str | None,
     preprocessing: str | None,
     given: dict[str, Any],
+    as_slim: bool = False,
 ) -> Plan:
     """What the variables do not show comes from `given`, else the file's description, else the
     release that it is, else slim's default."""
@@ -138,18 +167,20 @@ def plan_model(
         raise CheckpointError(
             f"{source.title} was made with a custom {custom[0]}. Pass it to torchslim.load."
         )
-    in_name = _SIZE_IN_RELEASE_NAME.search(Path(source.title).name)
+    release = trained_with(found.net, options.get("num_classes"), source.arrays.path)
+    release_preprocessing, release_size = (None, None) if as_slim else release
     size, size_origin = _first_known(
         (given.get("image_size"), "as asked"),
         (card.image_size, "stored with the weights"),
         (found.options.get("image_size"), "judging by the variables' shapes"),
-        (in_name and int(in_name[1]), "the release's"),
+        (release_size, "the release's"),
         (ZOO[found.net].image_size, "slim's default"),
     )
     channels = (options | given).get("in_channels", ZOO[found.net].in_channels)
     preprocessing, origin = _first_known(
         (preprocessing, "as asked"),
         (card.preprocessing, "stored with the weights"),
+        (release_preprocessing, "the release's"),
         (default_preprocessing(found.net, channels), "slim's default"),
     )
     preprocessing = pipeline_name(preprocessing)
@@ -158,7 +189,7 @@ def plan_model(
             options["aux_kernel_size"] = kernel  # The file's, whatever size the images now have.
         options["image_size"] = size
     assumptions = f"Preprocessing: {preprocessing} ({origin}) at {size} pixels ({size_origin})"
-    return Plan(found.net, found.prefix, options | given, preprocessing, assumptions)
+    return Plan(found.net, found.prefix, options | given, found.ending, preprocessing, assumptions)
 
 
 def _first_known(*candidates: tuple[Any, str]) -> tuple[Any, str]:

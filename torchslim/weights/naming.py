@@ -12,6 +12,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from torchslim.nets.layers import SeparableConv2d
+
 _KERNELS = nn.Linear, nn.modules.conv._ConvNd
 _NORMS = nn.modules.batchnorm._NormBase, nn.LayerNorm, nn.GroupNorm
 
@@ -22,6 +24,11 @@ LEAVES: dict[str, dict[str, tuple[str, ...]]] = {
         "bias": ("biases", "bias", "b"),
     },
     "depthwise": {"weight": ("depthwise_weights", "depthwise_kernel"), "bias": ("biases", "bias")},
+    "separable": {
+        "depthwise_weight": ("depthwise_weights",),
+        "weight": ("pointwise_weights",),
+        "bias": ("biases",),
+    },
     "norm": {
         "weight": ("gamma",),
         "bias": ("beta",),
@@ -44,7 +51,9 @@ class Layout:
         order = tuple(range(len(shape)))
         if attribute == "weight" and kind == "depthwise":
             shape, order = (groups, shape[0] // groups, *shape[2:]), (*order[2:], 0, 1)
-        elif attribute == "weight" and kind == "kernel" and len(shape) > 1:
+        elif attribute == "depthwise_weight" and len(shape) == 4:
+            order = 2, 3, 0, 1
+        elif attribute == "weight" and kind in ("kernel", "separable") and len(shape) > 1:
             order = (*order[2:], 1, 0)
         return cls(shape, order, tuple(shape[axis] for axis in order))
 
@@ -111,6 +120,8 @@ def variables_of(module: nn.Module, flatten: Mapping[str, int] | None = None) ->
 
 
 def _kind_of(layer: nn.Module) -> str:
+    if isinstance(layer, SeparableConv2d):
+        return "separable"
     if isinstance(layer, nn.Conv2d) and getattr(
         layer, "depthwise", layer.groups == layer.in_channels > 1
     ):
@@ -124,6 +135,7 @@ def as_slim_arrays(state: Mapping[str, Tensor]) -> dict[str, np.ndarray]:
     for key, tensor in state.items():
         layer_name, _, attribute = key.rpartition(".")
         kind = "depthwise" if layer_name.endswith("depthwise") and tensor.ndim == 4 else "kernel"
+        kind = "separable" if f"{layer_name}.depthwise_weight" in state else kind
         kind = "norm" if f"{layer_name}.running_mean" in state else kind
         leaf = LEAVES[kind].get(attribute, (attribute,))[0]
         layout = Layout.of(kind, attribute, tuple(tensor.shape), len(tensor) if tensor.ndim else 1)

@@ -1,7 +1,7 @@
 """Tells from names and shapes which net a checkpoint holds, and with which options."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,106 +13,125 @@ from torchslim.weights.anchors import Anchor, find_anchors
 from torchslim.weights.filling import Matching, match
 from torchslim.weights.naming import variables_of
 from torchslim.weights.source import Source
+from torchslim.weights.strangers import refuse_folded_graph, unknown_net
+
+Options = dict[str, Any]
 
 _USUAL_SIZES = 224, 256, 192, 160, 128, 112, 96, 64, 48, 32, 28, 331, 384, 448, 512
 _AUX_KERNEL = re.compile(rf"{AUX}/Conv2d_2a[^/]*/weights")
+_KERNEL_LEAVES = "weights", "kernel", "depthwise_weights"
 
 
 class Recognised(NamedTuple):
     net: str
     prefix: str
-    options: dict[str, Any]  # Those that differ from the net's defaults.
+    options: Options  # Those that differ from the net's defaults.
+    ending: Options  # Those that leave out the layers at the end that the file lacks.
     found: int
     absent: int
 
 
 def recognise(source: Source, net: str | None = None, scope: str | None = None) -> Recognised:
-    names = source.variable_names()
-    anchors = find_anchors(names, net)
+    anchors = find_anchors(source.variable_names(), net)
     if scope is not None:
         wanted = f"{scope.strip('/')}/".lstrip("/")
         exact = [anchor for anchor in anchors if anchor.prefix == wanted]
         anchors = exact or [anchor for anchor in anchors if anchor.prefix.startswith(wanted)]
+    refuse_folded_graph(source)
     named = {anchor.prefix for anchor in anchors if anchor.has_slims_scope}
     best: dict[str, Recognised] = {}
     for anchor in anchors:
         if anchor.prefix in named and not anchor.has_slims_scope:
             continue
         each = _examine(source, anchor, keep_name=net is not None)
-        convincing = anchor.has_slims_scope or net or each.found >= min(3 * each.absent, 40)
+        is_whole = each.found >= 8 and each.ending
+        convincing = anchor.has_slims_scope or is_whole or each.found >= min(3 * each.absent, 40)
         rival = best.get(anchor.prefix, each)
-        if convincing and (each.found, -each.absent) >= (rival.found, -rival.absent):
-            best[anchor.prefix] = each
+        if (convincing or (net and len(anchors) == 1)) and _merit(each) >= _merit(rival):
+            best[anchor.prefix] = rival if _merit(each) == _merit(rival) else each
     if len(best) > 1:
         places = listing(f"{each.prefix.rstrip('/')} ({each.net})" for each in best.values())
         raise CheckpointError(f"{source.title} holds several nets: {places}. Pass --scope.")
-    if best:
-        return best.popitem()[1]
-    scopes = listing(dict.fromkeys(name.split("/")[0] for name in names if name != "global_step"))
-    place = f" under {scope}" if scope else ""
-    raise CheckpointError(
-        f"{source.title} holds no {net or 'net that torchslim knows'}{place}. Its scopes are "
-        f"{scopes}. torchslim.io.read_checkpoint gives its arrays, and torchslim.restore fills "
-        "a module of your own."
-    )
+    if not best:
+        raise unknown_net(source, net, scope)
+    return best.popitem()[1]
+
+
+def _merit(candidate: Recognised) -> tuple[int, int]:
+    return candidate.found, -candidate.absent
 
 
 def _examine(source: Source, anchor: Anchor, keep_name: bool) -> Recognised:
     name, prefix = anchor
     architecture, defaults = ZOO[name], family_defaults(name)
     own = [each[len(prefix) :] for each in source.variable_names() if each.startswith(prefix)]
+    options = _stated_options(source, anchor, own, defaults)
+
+    def trial(extra: Options) -> Matching:
+        return match(variables_of(Net(name, **{**options, **extra})), source, prefix)
+
+    matching = trial({})
+    plausible = 2 * len(matching.misshapen + matching.found) > min(len(own), len(matching.missing))
+    if "depth_multiplier" in defaults and matching.misshapen and plausible:
+        widths = _widths(trial({"depth_multiplier": 1.0}), defaults)
+        extra, matching = _best(matching, trial, widths if not architecture.options else ())
+        options |= extra
+    aux_kernel = next((source.shape(prefix + n) for n in own if _AUX_KERNEL.fullmatch(n)), None)
+    sized = any(v.tensor.ndim == 2 and AUX not in v.name for v, _ in matching.misshapen)
+    sized |= bool(aux_kernel) and any(
+        AUX in v.name for v, _ in matching.misshapen + matching.missing
+    )
+    if sized and len(matching.found) > len(matching.misshapen):
+        sizes: list[Options] = [{"image_size": size} for size in _USUAL_SIZES]
+        sizes += [{"aux_kernel_size": aux_kernel[:2]}] if aux_kernel else []
+        extra, matching = _best(
+            matching, trial, sizes, enough=lambda m: not m.misshapen + m.missing
+        )
+        options |= extra
+    ending = _ending(name, options, matching)
+    for preset, each in ZOO.items() if not keep_name else ():
+        if (
+            each.scope == architecture.scope
+            and each.options
+            and each.options.items() <= options.items()
+        ):
+            name, options = preset, {k: v for k, v in options.items() if k not in each.options}
+    absent = len(matching.missing) + len(matching.misshapen)
+    return Recognised(name, prefix, options, ending, len(matching.found), absent)
+
+
+def _stated_options(source: Source, anchor: Anchor, own: list[str], defaults: Options) -> Options:
+    """Those that one variable's shape, or its presence, gives away."""
+    architecture = ZOO[anchor.net]
 
     def kernel(layer: str) -> tuple[int, ...]:
-        stored = (n for n in own if n.startswith(layer) and n[len(layer) :] in _KERNEL_LEAVES)
-        return source.shape(prefix + next(stored, "")) or ()
+        shapes = (source.shape(f"{anchor.prefix}{layer}/{leaf}") for leaf in _KERNEL_LEAVES)
+        return next(filter(None, shapes), ())
 
-    options: dict[str, Any] = {}
+    options: Options = {}
     if len(shape := kernel(architecture.stem)) == 4 and shape[2] != architecture.in_channels:
         options["in_channels"] = shape[2]
     if shape := kernel(architecture.classifier):
         options["num_classes"] = shape[-1]
+    gammas, norms = (sum(n.endswith(leaf) for n in own) for leaf in ("/gamma", "/moving_mean"))
     traces = {
         "create_aux_logits": any(each.startswith(f"{AUX}/") for each in own),
-        "batch_norm_scale": 2 * sum(n.endswith("/gamma") for n in own)
-        > sum(n.endswith("/moving_mean") for n in own),
+        "batch_norm_scale": 2 * gammas > norms,
+        "use_separable_conv": f"{architecture.stem}/depthwise_weights" in own,
     }
-    options |= {key: value for key, value in traces.items() if defaults.get(key, value) != value}
-
-    def trial(extra: dict[str, Any]) -> Matching:
-        return match(variables_of(Net(name, **{**options, **extra})), source, prefix)
-
-    matching = trial({})
-    if "depth_multiplier" in defaults and matching.misshapen and not keep_name:
-        extra, matching = _best(matching, trial, _widths(trial({"depth_multiplier": 1.0})))
-        options |= extra
-    aux_kernel = next((kernel(n.rpartition("/")[0]) for n in own if _AUX_KERNEL.fullmatch(n)), ())
-    sized = [v for v, _ in matching.misshapen if v.tensor.ndim == 2 and AUX not in v.name]
-    if sized or (
-        aux_kernel and any(AUX in v.name for v, _ in matching.misshapen + matching.missing)
-    ):
-        sizes: list[dict[str, Any]] = [{"image_size": size} for size in _USUAL_SIZES]
-        sizes += [{"aux_kernel_size": aux_kernel[:2]}] if len(aux_kernel) == 4 else []
-        extra, matching = _best(matching, trial, iter(sizes))
-        options |= extra
-    for preset, each in ZOO.items():
-        if (
-            each.scope == architecture.scope
-            and each.options.items() <= options.items()
-            and each.options
-        ):
-            name, options = preset, {k: v for k, v in options.items() if k not in each.options}
-    absent = len(matching.missing) + len(matching.misshapen)
-    return Recognised(name, prefix, options, len(matching.found), absent)
-
-
-_KERNEL_LEAVES = "/weights", "/kernel", "/depthwise_weights"
+    return options | {
+        key: value for key, value in traces.items() if defaults.get(key, value) != value
+    }
 
 
 def _best(
-    matching: Matching, trial: Any, candidates: Iterator[dict[str, Any]]
-) -> tuple[dict[str, Any], Matching]:
+    matching: Matching,
+    trial: Callable[[Options], Matching],
+    candidates: Iterable[Options],
+    enough: Callable[[Matching], bool] = lambda matching: not matching.misshapen,
+) -> tuple[Options, Matching]:
     """The first candidate under which the most variables are found."""
-    chosen: dict[str, Any] = {}
+    chosen: Options = {}
     for candidate in candidates:
         try:
             attempt = trial(candidate)
@@ -120,24 +139,56 @@ def _best(
             continue
         if len(attempt.found) > len(matching.found):
             chosen, matching = candidate, attempt
-        if not matching.misshapen and not matching.missing:
+        if enough(matching):
             break
     return chosen, matching
 
 
-def _widths(at_full_width: Matching) -> Iterator[dict[str, Any]]:
+def _widths(at_full_width: Matching, defaults: Options) -> Iterator[Options]:
     """Multipliers that could give the file's widths, the roundest first."""
     pairs = [
         (variable.layout.stored[0], (at_full_width.source.shape(name) or (0,))[0])
         for variable, name in at_full_width.found + at_full_width.misshapen
         if name.endswith("/moving_mean")
     ]
-    if not pairs:
+    if len(pairs) < 2:
         return
     full, stored = np.array(pairs).T
     ratios = (stored / full)[(stored > stored.min()) | (full == full.max())]
-    typical, lowest_possible = float(np.median(ratios)), float(ratios.max())
-    multipliers = [round(typical, digits) for digits in (1, 2)]
-    multipliers += [round(lowest_possible, 3), lowest_possible + 1e-9]
-    for floor in {}, {"min_depth": int(stored.min())}:
-        yield from ({"depth_multiplier": m, **floor} for m in dict.fromkeys(multipliers))
+    typical = float(np.median(ratios))
+    if np.mean(np.abs(ratios - typical) < 0.3 * typical) < 0.5:
+        return  # Another net, not another width.
+    multipliers = [
+        m
+        for each in ZOO.values()
+        if (m := each.options.get("depth_multiplier")) and abs(m - typical) < 0.05
+    ]
+    multipliers += [round(round(typical * 20 + n) / 20, 2) for n in (0, -1, 1)]
+    multipliers += [round(typical + n / 100, 2) for n in (0, 1, -1, 2, -2, 3, -3)]
+    multipliers += [round(typical, 3), round(float(ratios.max()), 3), float(ratios.max()) + 1e-9]
+    floor = next(key for key in ("min_base_depth", "min_depth", "") if key in defaults or not key)
+    modes: list[Options] = [{}]
+    modes += [{"finegrain_classification_mode": True}] * (
+        "finegrain_classification_mode" in defaults
+    )
+    for extra in [{}, {floor: int(stored.min())}] if floor else [{}]:
+        for multiplier in dict.fromkeys(multipliers):
+            yield from ({"depth_multiplier": multiplier, **mode, **extra} for mode in modes)
+
+
+def _ending(name: str, options: Options, matching: Matching) -> Options:
+    """A backbone lacks whole layers, and only at its end. Any other gap is an error."""
+    present = {variable.key for variable, _ in matching.found + matching.misshapen}
+    net = Net(name, **options)
+    variables = [variable for variable in variables_of(net) if not variable.path.startswith(AUX)]
+    count = sum(variable.key in present for variable in variables)
+    if count in (0, len(variables)) or any(v.key not in present for v in variables[:count]):
+        return {}
+    if variables[count].path.startswith(variables[count - 1].path) or (
+        variables[count].path == variables[count - 1].path.removesuffix("BatchNorm/")
+    ):
+        return {}
+    if variables[count].key.split(".")[0] in net.head_names:
+        return {"num_classes": 0}
+    complete = (n for n in reversed(net.end_point_names) if net.keys_up_to(n) <= present)
+    return {"final_endpoint": end_point} if (end_point := next(complete, None)) else {}

@@ -51,6 +51,9 @@ def save(
     if isinstance(model, Net) and (head := _absent_aux_head(model)):
         log.warning("slim's graph needs an auxiliary head, so the checkpoint gets an untrained one")
         variables += head
+    gammas = (variable.tensor for variable in variables if variable.leaves == ("gamma",))
+    if card.options.get("batch_norm_scale") and any((gamma != 1).any() for gamma in gammas):
+        log.warning("This net has gammas: build slim's graph with batch_norm_scale=True")
     write_bundle(target, model_arrays(model, variables, card.global_step), card.to_json())
     state_file.announce(target)
     return target

@@ -13,6 +13,7 @@ from torchslim.io.files import PathLike
 from torchslim.io.side_file import read_side_file
 from torchslim.io.v2 import V2Checkpoint
 from torchslim.weights.card import Card
+from torchslim.weights.releases import fetch_release, net_named
 
 log = logging.getLogger(__name__)
 
@@ -28,6 +29,7 @@ class Source:
     title: str
     arrays: Checkpoint
     card: Card | None = None
+    imported: bool = False  # Whether another library wrote it.
     averaged: bool = False  # Whether a variable is read from its moving average, if it has one.
 
     @property
@@ -80,6 +82,8 @@ def open_source(given: PathLike) -> Source:
         from torchslim.weights.foreign import fetch_from_hub
 
         return _open_state_file(fetch_from_hub(str(given).removeprefix(HUB_PREFIX)), str(given))
+    if net := net_named(given):
+        given = fetch_release(net)
     path = Path(given).expanduser()
     if path.suffix.lower() in STATE_SUFFIXES:
         return _open_state_file(path, str(given))
@@ -94,10 +98,12 @@ def _open_state_file(path: Path, title: str) -> Source:
     from torchslim.weights import foreign, naming, state_files
 
     state, card = state_files.read_state_file(path)
-    if card is None and foreign.is_foreign(state):
+    if imported := card is None and foreign.is_foreign(state):
         state, card = foreign.adopt(state, title)
     elif card is not None and card.net is None:
         raise CheckpointError(
             f"{title} is the state dict of a module of your own. Use its load_state_dict."
         )
-    return Source(title, ArrayCheckpoint(path, "state dict", naming.as_slim_arrays(state)), card)
+    return Source(
+        title, ArrayCheckpoint(path, "state dict", naming.as_slim_arrays(state)), card, imported
+    )

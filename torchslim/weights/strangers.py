@@ -1,0 +1,59 @@
+"""Says what a checkpoint seems to be when it holds none of our nets."""
+
+import re
+from collections import Counter
+
+from torchslim.errors import CheckpointError, listing
+from torchslim.io.frozen import FrozenGraph
+from torchslim.nets.net import Net
+from torchslim.nets.registry import ZOO
+from torchslim.weights.naming import variables_of
+from torchslim.weights.source import Source
+
+_KINDS = {
+    r"\.ATTRIBUTES/VARIABLE_VALUE": "a Keras or TensorFlow 2 object checkpoint",
+    r"mixed_\d+x\d+x\d+|mixed(_\d+)?/tower": "the older Inception v3, from before slim",
+    r"(^|/)(cell_stem_0|l1_stem_bn)/": "a NASNet or PNASNet",
+    r"/kernel$": "a model made with tf.layers or Keras",
+}
+
+
+def unknown_net(source: Source, net: str | None, scope: str | None) -> CheckpointError:
+    names = [name for name in source.variable_names() if name != "global_step"]
+    kinds = (kind for mark, kind in _KINDS.items() if any(re.search(mark, name) for name in names))
+    scopes = listing(dict.fromkeys(name.split("/")[0] for name in names))
+    place = f" under {scope}" if scope else ""
+    parts = [
+        f"{source.title} holds no {net or 'net that torchslim knows'}{place}.",
+        f"It seems to be {kind}." if (kind := next(kinds, None)) else "",
+        f"Its scopes are {scopes}.",
+        _nearest([source.shape(name) or () for name in names]),
+        "torchslim.io.read_checkpoint gives its arrays, and torchslim.restore fills a module of "
+        "your own.",
+    ]
+    return CheckpointError(" ".join(filter(None, parts)))
+
+
+def _nearest(shapes: list[tuple[int, ...]]) -> str:
+    theirs = Counter(shape for shape in shapes if len(shape) == 4)
+
+    def likeness(name: str) -> float:
+        stored = (variable.layout.stored for variable in variables_of(Net(name)))
+        ours = Counter(shape for shape in stored if len(shape) == 4)
+        return (ours & theirs).total() / (ours | theirs).total()
+
+    share, name = max((likeness(name), name) for name in ZOO) if theirs else (0, "")
+    return f"The nearest net is {name}, with {share:.0%} of kernel shapes in common." * (share > 0)
+
+
+def refuse_folded_graph(source: Source) -> None:
+    """Folding leaves the kernels' names but not their values, so they must not be loaded."""
+    if not isinstance(source.arrays, FrozenGraph):
+        return
+    names = list(source.arrays)
+    has_traces = any(re.search(r"BatchNorm|bn_offset|_fold|Conv2d_", name) for name in names)
+    if has_traces and not any(name.endswith("/moving_mean") for name in names):
+        raise CheckpointError(
+            f"The batch norms of {source.title} were folded into its kernels, and cannot be "
+            "taken out again. Pass the checkpoint, or a graph frozen without that optimisation."
+        )
