@@ -16,7 +16,9 @@ CPU_PARTS = "inference", "step", "input", "convert", "fine-tune", "index", "cach
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("photos", type=Path, help="class folders of JPEGs, such as flower_photos")
-    parser.add_argument("--parts", nargs="+", choices=[*CPU_PARTS, "gpu"], default=CPU_PARTS)
+    parser.add_argument(
+        "--parts", nargs="+", choices=[*CPU_PARTS, "bf16", "gpu"], default=CPU_PARTS
+    )
     parser.add_argument("--nets", nargs="+", choices=list(nets.SIZES), default=list(nets.SIZES))
     parser.add_argument("--rounds", type=int, default=3)
     arguments = parser.parse_args()
@@ -53,6 +55,14 @@ class Suite:
                 "TensorFlow": (nets.tensorflow, net, 16, True),
             }
             race(f"Training step, {net}", {"": (nets.our_step, net, 16)}, peers, self.rounds)
+
+    def bf16(self) -> None:
+        for net in self.names:
+            ours, peers = (
+                {"": (nets.our_step, net, 16, "bf16")},
+                {"timm": (nets.timm_step, net, 16, True)},
+            )
+            race(f"Training step in bf16, {net}", ours, peers, self.rounds)
 
     def input(self) -> None:
         for size, records, count in (

@@ -35,7 +35,7 @@ def our_inference(net: str, batch: int) -> Work:
     return _repeated(lambda: model(images), batch)
 
 
-def our_step(net: str, batch: int) -> Work:
+def our_step(net: str, batch: int, precision: str = "float32") -> Work:
     """The trainer's own step: auxiliary loss, L2 and RMSProp."""
     import itertools
 
@@ -50,7 +50,7 @@ def our_step(net: str, batch: int) -> Work:
     images, labels, stack = _images(net, batch), torch.arange(batch), ExitStack()
     folder = stack.enter_context(TemporaryDirectory())
     settings, ranks = (
-        TrainSettings(train_dir=folder, batch_size=batch, learning_rate=1e-4),
+        TrainSettings(train_dir=folder, batch_size=batch, learning_rate=1e-4, precision=precision),
         Ranks(torch.device("cpu")),
     )
     model, data = torchslim.create_model(net), torch.utils.data.TensorDataset(images, labels)
@@ -75,14 +75,16 @@ def timm_inference(net: str, batch: int) -> Work:
     return _repeated(torch.inference_mode()(lambda: model(images)), batch)
 
 
-def timm_step(net: str, batch: int) -> Work:
+def timm_step(net: str, batch: int, bf16: bool = False) -> Work:
     import torch
 
     model, images, labels = timm_model(net), _images(net, batch), torch.arange(batch)
     optimizer = torch.optim.RMSprop(model.parameters(), 1e-4, 0.9, 1.0, 4e-5, 0.9, foreach=True)
 
     def step() -> None:
-        torch.nn.functional.cross_entropy(model(images), labels).backward()
+        with torch.autocast("cpu", torch.bfloat16, enabled=bf16):
+            loss = torch.nn.functional.cross_entropy(model(images), labels)
+        loss.backward()
         optimizer.step()
         optimizer.zero_grad()
 

@@ -162,6 +162,15 @@ def test_options_without_a_trace_are_stored():
         load("b.pt")
 
 
+def test_a_saved_feature_extractor_ends_where_it_did():
+    model = load(save(create_model("vgg_16", final_endpoint="conv1_2"), "a.pt"))
+    assert model.end_point_names[-1] == "vgg_16/conv1/conv1_2"
+
+
+def test_a_large_image_size_turns_global_pooling_on(small_checkpoint):
+    assert load(small_checkpoint, image_size=320)(torch.rand(1, 3, 320, 320)).shape == (1, 7)
+
+
 def test_a_side_file_is_checked_and_tied_to_its_weights(arrays, caplog):
     save(create_model("mobilenet_v1_025", image_size=64), "a.ckpt")
     side = Path("a.ckpt.torchslim.json")

@@ -76,6 +76,8 @@ LAYOUTS = {
     "one-hot bytes": lambda p, y: {"image": p.tobytes(), "label": hot(y, "u1").tobytes()},
     "one-hot float bytes": lambda p, y: {"image": p.tobytes(), "label": hot(y, "f4").tobytes()},
     "label as int32 bytes": lambda p, y: {"image": p.tobytes(), "label": np.int32(y).tobytes()},
+    "label as one byte": lambda p, y: {"image": p.tobytes(), "label": bytes([y])},
+    "label misspelt": lambda p, y: {"image": p.tobytes(), "lable": y},
     "label as digits": lambda p, y: {"image": p.tobytes(), "label": b"%d" % y},
     "label as name": lambda p, y: {"image": p.tobytes(), "class": b"abc"[y : y + 1]},
 }

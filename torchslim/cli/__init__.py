@@ -1,5 +1,6 @@
 """The commands. They parse and print; torch is imported only by those that need it."""
 
+import io
 import os
 import signal
 import sys
@@ -23,6 +24,8 @@ COMMANDS = {
 
 def main(argv: Sequence[str] | None = None) -> int:
     name, *arguments = list(sys.argv[1:] if argv is None else argv) or ["--help"]
+    if isinstance(sys.stdout, io.TextIOWrapper):  # Its encoding may lack a class name's letters.
+        sys.stdout.reconfigure(errors="backslashreplace")
     if name == "--version":
         print(f"torchslim {__version__}")
         return 0

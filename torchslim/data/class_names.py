@@ -22,7 +22,7 @@ _HEADING = re.compile(r"(class|label|category)?(s|es)?(name)?s?")
 
 def name_key(name: str) -> str:
     """Equal for two spellings of one class. Single letters keep their case: it may be the class."""
-    name = unicodedata.normalize("NFC", name.strip())
+    name = unicodedata.normalize("NFKC", name.strip())
     return re.sub(r"[\s_]+", " ", name.casefold()) if len(name) > 1 else name
 
 

@@ -20,7 +20,7 @@ IMAGE_KEY, LABEL_KEY, TEXT_KEY = "image/encoded", "image/class/label", "image/cl
 
 _IMAGE_NAME = re.compile(r"image|img|pixel|^x$|^data$")
 _NOT_IMAGE_NAME = re.compile(r"label|mask|seg|name|path|class|key|sha\d|bbox|(^|[/_])id$")
-_LABEL_NAME = re.compile(r"label|class|target|category|^y$")
+_LABEL_NAME = re.compile(r"label|lable|class|target|category|^y$")
 _BEST_LABEL_NAME = re.compile(r"(.*/)?labels?")
 
 

@@ -95,6 +95,13 @@ class Net(nn.Module):
         return self.stage_names[self.head_start :] + ([AUX] if self.aux_source else [])
 
     @property
+    def outgrows_its_head(self) -> bool:
+        """Whether images of its own size give a map of logits, and not one vector."""
+        shape = Shape(self.in_channels, self.image_size, self.image_size)
+        logits = self._chain(len(self.stage_names)).output_shape(shape)
+        return self.num_classes > 0 and logits[1:] != (1, 1)
+
+    @property
     def end_point_names(self) -> list[str]:
         """In the order in which they are computed, without the auxiliary head's."""
         return list(_names_in_order(self._chain(len(self.stage_names))))

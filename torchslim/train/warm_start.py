@@ -80,14 +80,10 @@ def from_checkpoint(source: Source, plan: Plan, settings: TrainSettings, data: A
     aux = [variable for variable in heads if variable.path.startswith(AUX)]
     new: list[Variable] = []
     if len(heads) > len(aux) and not same_classes(classes, known):
-        had = (
-            f"{known.count} other"
-            if known and known.count == classes.count
-            else known and known.count
-        )
-        log.warning(
-            "New heads for the data's %d classes; the file has %s", classes.count, had or "none"
-        )
+        had = "none"
+        if known:
+            had = f"{known.count} others" if known.count == classes.count else str(known.count)
+        log.warning("New heads for the data's %d classes; the file has %s", classes.count, had)
         new, start.replaced_heads = heads, not excluded
     elif aux and not _has_all(aux, source, plan):
         log.warning("New auxiliary head: the file has none that fits")

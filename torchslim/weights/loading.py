@@ -73,7 +73,7 @@ def load_source(
 ) -> Net:
     source = source.choosing(weights)
     plan = plan_model(source, model_name, scope, preprocessing, options)
-    asked = {"num_classes", "final_endpoint"} & options.keys() or exclude
+    asked = {"num_classes", "final_endpoint"} & plan.options.keys() or exclude
     model = unfilled_model(
         plan.net, plan.preprocessing, plan.options | ({} if asked else plan.ending)
     )
@@ -87,10 +87,8 @@ def load_source(
         "exclude leaves scopes at their initial values.",
     )
     model.global_step = source.global_step
-    if not any(
-        variable.key.split(".")[0] in model.stage_names[model.head_start :] for variable in excluded
-    ):
-        name_classes(model, source.card)
+    if not any(v.path.startswith(ZOO[model.name].classifier) for v in excluded):
+        _name_classes(model, source.card)
     log.info("Loaded %s from %s", summary(model), source.title)
     if plan.ending and not asked:
         log.warning(
@@ -111,7 +109,7 @@ def report_left_over(matching: Matching, prefix: str, but: Sequence[str] = ()) -
         )
 
 
-def name_classes(model: Net, card: Card | None) -> None:
+def _name_classes(model: Net, card: Card | None) -> None:
     if card and model.num_classes:
         fits = card.labels and len(card.labels) == model.num_classes
         model.labels, model.labels_offset = card.labels if fits else None, card.labels_offset
@@ -123,6 +121,11 @@ def summary(model: Net) -> str:
 
 def unfilled_model(name: str, preprocessing: str | None, options: dict[str, Any]) -> Net:
     model = Net(name, **options)
+    if model.outgrows_its_head and not options.keys() & {"global_pool", "spatial_squeeze"}:
+        log.info(
+            "At %d pixels slim's last pool leaves a map, so global_pool is on", model.image_size
+        )
+        model = Net(name, **options, global_pool=True)
     preprocessing = preprocessing or default_preprocessing(name, model.in_channels)
     model.transform = Preprocessing(preprocessing, model.image_size, model.in_channels)
     return model
