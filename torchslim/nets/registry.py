@@ -17,7 +17,8 @@ class Architecture:
     preprocessing: str
     num_classes: int = 1000  # slim's constructor default.
     in_channels: int = 3
-    learning_rate: float = 0.01  # slim's, unless the net diverges with it.
+    # With the body frozen, and with it training: slim's, unless the net diverges with that.
+    learning_rates: tuple[float, float] = (0.01, 0.01)
     variant: tuple[Any, ...] = ()  # Which of its family it is: `describe`'s positional arguments.
     options: Mapping[str, Any] = field(default_factory=dict)  # Those that its name implies.
 
@@ -45,7 +46,14 @@ def _resnet(version: int, depth: int) -> Architecture:
 
 def _vgg(name: str) -> Architecture:
     return Architecture(
-        "vgg", name, "conv1/conv1_1", "fc8", 224, "vgg", learning_rate=0.001, variant=(name,)
+        "vgg",
+        name,
+        "conv1/conv1_1",
+        "fc8",
+        224,
+        "vgg",
+        learning_rates=(0.001, 0.0002),
+        variant=(name,),
     )
 
 

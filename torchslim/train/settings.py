@@ -125,7 +125,7 @@ class OptimizerSettings(Options):
     """Optimizer"""
 
     optimizer: str = option("rmsprop", "with TensorFlow's update rules", choices=OPTIMIZERS)
-    learning_rate: float | None = option(None, "(default: 0.01; VGG 0.001)", at_least=0)
+    learning_rate: float | None = option(None, "(default: 0.01; lower for VGG)", at_least=0)
     learning_rate_decay_type: str = _rare(
         "exponential", "the schedule", choices=("exponential", "fixed", "polynomial")
     )

@@ -24,6 +24,14 @@ from torchslim.weights.naming import variables_of
 _SLIMS_RATE = 0.01
 
 
+def _default_rate(job: Job) -> float:
+    net = job.model
+    if not isinstance(net, Net) or job.settings.strict_slim:
+        return _SLIMS_RATE
+    body = net.stage_names[: net.body_length]
+    return ZOO[net.name].learning_rates[any(key.split(".")[0] in body for key in job.trainable)]
+
+
 class _Whole(nn.Module):
     """The model as it is, giving a list of outputs as `trunk.Rest` does."""
 
@@ -46,8 +54,7 @@ class Stepper:
         self.step_size = s.batch_size * self.accumulation * ranks.count
         # As in slim, clones play no part in the schedule.
         self.steps_per_epoch = len(job.training) / (s.batch_size * s.accumulate_steps * replicas)
-        own_rate = isinstance(model, Net) and not s.strict_slim and ZOO[model.name].learning_rate
-        self.base_rate = (own_rate or _SLIMS_RATE) if s.learning_rate is None else s.learning_rate
+        self.base_rate = _default_rate(job) if s.learning_rate is None else s.learning_rate
         self.dtype = None if s.strict_slim else devices.autocast_dtype(s.precision, device)
         self.scaler = torch.amp.GradScaler(device.type, enabled=self.dtype == torch.float16)
         self.loss = loss or self._cross_entropy()
@@ -55,14 +62,13 @@ class Stepper:
         self._take_over(stack)
         self.state = self._new_state()
         self.regularized = recipe.regularized(model)
-        frozen, self.trained_part = None, _Whole(model, job.uses_aux)
-        rest: nn.Module = self.trained_part
+        frozen = None
+        self.trained_part: nn.Module = _Whole(model, job.uses_aux)
         if isinstance(model, Net) and not s.strict_slim:
-            frozen, rest = trunk.split(
-                model, job.uses_aux, device.type == "cpu" or bool(s.cache_features)
-            )
-        self.trained_part, self.feed = rest, Feed(job, frozen, self.dtype, ranks)  # type: ignore[assignment]
-        self.parallel: Any = ranks.parallel(rest, all_used=isinstance(model, Net))
+            freeze = device.type == "cpu" or bool(s.cache_features)
+            frozen, self.trained_part = trunk.split(model, job.uses_aux, freeze)
+        self.feed = Feed(job, frozen, self.dtype, ranks)
+        self.parallel: Any = ranks.parallel(self.trained_part, all_used=isinstance(model, Net))
         if s.compile:
             graphs = device.type == "cuda" and self.accumulation == 1
             self.parallel.compile(mode="reduce-overhead" if graphs else None, dynamic=False)
