@@ -11,7 +11,7 @@ from helpers import write_class_folders
 from hypothesis import settings
 
 import torchslim
-from torchslim.cli import main
+from torchslim import cli as commands
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
@@ -66,7 +66,7 @@ def cli(capsys):
 
     def run(*arguments, fails=False):
         capsys.readouterr()
-        status = main([str(argument) for argument in arguments])
+        status = commands.run([str(argument) for argument in arguments])
         printed = capsys.readouterr()
         assert bool(status) == fails, printed.err
         return printed

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 import torchslim
-from torchslim.cli import main
+from torchslim.cli import run
 from torchslim.cli.flags import Flags
 
 ROOT = Path(__file__).parent.parent
@@ -44,7 +44,7 @@ def test_documented_commands_parse(page, monkeypatch):
     )
     for command in re.findall(r"\btorchslim (\w.*)", text):
         with pytest.raises(SystemExit):
-            main(shlex.split(command, comments=True))
+            run(shlex.split(command, comments=True))
 
 
 @pytest.mark.parametrize("layer", LAYERS)

@@ -1,5 +1,7 @@
 """The commands. They parse and print; torch is imported only by those that need it."""
 
+import atexit
+import gc
 import io
 import os
 import signal
@@ -23,7 +25,15 @@ COMMANDS = {
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    name, *arguments = list(sys.argv[1:] if argv is None else argv) or ["--help"]
+    """A whole process's work."""
+    # Sweeping torch's many objects, as they are imported and again at exit, takes about a second.
+    gc.set_threshold(100_000)
+    atexit.register(gc.freeze)
+    return run(sys.argv[1:] if argv is None else argv)
+
+
+def run(argv: Sequence[str]) -> int:
+    name, *arguments = argv or ["--help"]
     if isinstance(sys.stdout, io.TextIOWrapper):  # Its encoding may lack a class name's letters.
         sys.stdout.reconfigure(errors="backslashreplace")
     if name == "--version":

@@ -17,6 +17,7 @@ from torch.utils.data import DataLoader, default_collate
 
 from torchslim.data import ImageDataset, Preprocessing, quick
 from torchslim.errors import DataError, TorchslimError
+from torchslim.fast.memory import prime_allocator
 from torchslim.train.devices import core_count
 from torchslim.train.ranks import Ranks
 from torchslim.train.stopping import STOP_SIGNALS
@@ -118,7 +119,7 @@ def batches(
         sampler=draws,
         num_workers=min(workers, core_count()),
         pin_memory=on_gpu,
-        worker_init_fn=_leave_signals_to_the_trainer,
+        worker_init_fn=_start_worker,
         generator=torch.Generator(),
     )
     loading: Any = iter(loader)
@@ -134,8 +135,9 @@ def batches(
             loading._shutdown_workers()
 
 
-def _leave_signals_to_the_trainer(_: int) -> None:
-    """Terminals and schedulers signal the whole process group, and the step must still finish."""
+def _start_worker(_: int) -> None:
+    prime_allocator()
+    # Terminals and schedulers signal the whole process group, and the step must still finish.
     for number in STOP_SIGNALS:
         signal.signal(number, signal.SIG_IGN)
 

@@ -88,7 +88,7 @@ def _examine(source: Source, anchor: Anchor, keep_name: bool) -> Recognised:
             matching, trial, sizes, enough=lambda m: not m.misshapen + m.missing
         )
         options |= extra
-    ending = _ending(name, options, matching)
+    ending = _ending(name, options, matching) if matching.missing else {}
     for preset, each in ZOO.items() if not keep_name else ():
         if (
             each.scope == architecture.scope
