@@ -60,10 +60,7 @@ class FusedConv(Layer):
         """`plus` is added before the activation."""
         kernel, kind = self.window.kernel, type(self.activation)
         pads = self.window.pads(0, x.shape[2])[0], self.window.pads(1, x.shape[3])[0]
-        on_cpu = x.device.type == "cpu" and x.dtype == self.weight.dtype == torch.float32
-        on_cpu = (
-            on_cpu and not torch.is_autocast_enabled("cpu") and not torch.compiler.is_compiling()
-        )
+        on_cpu = winograd.is_plain_cpu(x) and x.dtype == self.weight.dtype
         if on_cpu and plus is None and self.suits_winograd and winograd.pays(x, kernel, pads):
             if "winograd" not in self._prepared:
                 self._prepared["winograd"] = winograd.transform_kernel(self.weight)

@@ -22,6 +22,8 @@ Pair = tuple[int, int]
 # both signs, that magnify rounding the least.
 _SCHEMES = {3: (4, (0, 0.6875, 1.5)), 5: (4, (0, 0.5, 1, 2)), 7: (3, (0.25, 0.6875, 1.125, 2))}
 _TILES_PER_BAND = 192  # For each thread: enough for the matrix product, and still in the cache.
+_MOST_KEPT_TERMS = 30_000_000  # About 400 MB of tables.
+_KEPT_BANDS: dict[tuple[Any, ...], list["_Band"]] = {}
 
 
 def suits(window: Window, kernel: Tensor, groups: int) -> bool:
@@ -36,11 +38,17 @@ def suits(window: Window, kernel: Tensor, groups: int) -> bool:
 
 
 def pays(x: Tensor, kernel: Pair, pads: Pair) -> bool:
-    """Few tiles do not repay reading the larger, transformed kernel."""
-    if x.device.type != "cpu" or x.dtype != torch.float32 or torch.is_autocast_enabled("cpu"):
+    """Few tiles do not repay reading the larger kernel, and a huge map would need huge tables."""
+    if not is_plain_cpu(x):
         return False
     height, width = _output_size(x, kernel, pads)
-    return min(height, width) >= 4 and len(x) * height * width >= 192
+    return min(height, width) >= 4 and 192 / max(len(x), 1) <= height * width <= 400 * 400
+
+
+def is_plain_cpu(x: Tensor) -> bool:
+    """Float32 on the CPU, with neither autocast nor a compiler choosing the kernels."""
+    steered = torch.is_autocast_enabled("cpu") or torch.compiler.is_compiling()
+    return x.device.type == "cpu" and x.dtype == torch.float32 and not steered
 
 
 def _axis_matrices(length: int) -> tuple[np.ndarray, ...]:
@@ -113,8 +121,18 @@ def _output_size(x: Tensor, kernel: Pair, pads: Pair) -> Pair:
     return height, width
 
 
-@functools.lru_cache(maxsize=128)
-def _bands(count: int, size: Pair, kernel: Pair, pads: Pair, target: int) -> list[_Band]:
+def _bands(*key: Any) -> list[_Band]:
+    """Kept for each shape, within a bound, since images may come in any number of sizes."""
+    bands = _KEPT_BANDS.get(key)
+    if bands is None:
+        kept = (band for each in list(_KEPT_BANDS.values()) for band in each)
+        if sum(len(band.gather.sources) for band in kept) > _MOST_KEPT_TERMS:
+            _KEPT_BANDS.clear()
+        bands = _KEPT_BANDS[key] = _cut_into_bands(*key)
+    return bands
+
+
+def _cut_into_bands(count: int, size: Pair, kernel: Pair, pads: Pair, target: int) -> list[_Band]:
     tile = _tile(kernel)
     output = [size[axis] + 2 * pads[axis] - kernel[axis] + 1 for axis in (0, 1)]
     spare = [-output[axis] % tile[axis] for axis in (0, 1)]
@@ -138,7 +156,7 @@ def _pieces(
     tile, target = _tile(kernel), _TILES_PER_BAND * torch.get_num_threads()
     target *= 4 if 1 in kernel else 1
     together = max(target * tile[0] * tile[1] // (y.shape[2] * y.shape[3]), 1)
-    for inputs, outputs in zip(x.split(together), y.split(together), strict=True):
+    for inputs, outputs in zip(x.detach().split(together), y.split(together), strict=True):
         rows = [each.permute(0, 2, 3, 1).flatten(0, 2).contiguous() for each in (inputs, outputs)]
         for band in _bands(len(inputs), (x.shape[2], x.shape[3]), kernel, pads, target):
             yield band, rows[0], rows[1]

@@ -58,6 +58,7 @@ class Feed:
         s, examples = self._job.settings, self._job.training
         # Each rank would fill a cache of its own, and on a GPU the loader would fall behind.
         by_default = self._ranks.count == 1 and self._ranks.device.type == "cpu"
+        by_default &= not self._job.trains_body  # Its accuracy is measured only for heads.
         if not (by_default if s.cache_features is None else s.cache_features):
             return None
         obstacle = "the first layers must be frozen, and the dataset must have no transform"

@@ -58,6 +58,13 @@ class Job:
     def model(self) -> nn.Module:
         return self.start.model
 
+    @property
+    def trains_body(self) -> bool:
+        """Whether more than a net's heads is trained."""
+        net = self.model
+        body = net.stage_names[: net.body_length] if isinstance(net, Net) else None
+        return body is None or any(key.split(".")[0] in body for key in self.trainable)
+
 
 @contextmanager
 def prepared(

@@ -100,7 +100,7 @@ class FineTuneSettings(Options):
     )
     checkpoint_exclude_scopes: str | None = option(None, "scopes to start from initial values")
     cache_features: bool | None = _rare(
-        None, "keep frozen layers' outputs between epochs (default: in one process on a CPU)"
+        None, "keep frozen layers' outputs between epochs (default: for heads, on a CPU)"
     )
     cache_gb: float = _rare(4.0, "the most memory for those", at_least=0)
     ignore_missing_vars: bool = _rare(False, "start variables that the file lacks from scratch")

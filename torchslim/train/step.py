@@ -28,8 +28,7 @@ def _default_rate(job: Job) -> float:
     net = job.model
     if not isinstance(net, Net) or job.settings.strict_slim:
         return _SLIMS_RATE
-    body = net.stage_names[: net.body_length]
-    return ZOO[net.name].learning_rates[any(key.split(".")[0] in body for key in job.trainable)]
+    return ZOO[net.name].learning_rates[job.trains_body]
 
 
 class _Whole(nn.Module):
