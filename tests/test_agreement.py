@@ -55,7 +55,9 @@ def small_net():
 
 @pytest.mark.parametrize("name", OPTIMIZERS)
 def test_twenty_steps_of_each_optimizer(name):
-    images, labels, model = uniform("images", (8, 8, 8, 3)), np.arange(8) % 4, small_net()
+    # Uneven classes, so that the biases' gradients are more than what rounding leaves of zero.
+    labels = np.array([0, 0, 0, 0, 1, 1, 2, 3])
+    images, model = uniform("images", (8, 8, 8, 3)), small_net()
     start = {v.name: synthetic(v.name, v.layout.stored) for v in variables_of(model)}
     for variable in variables_of(model):
         variable.write(start[variable.name])

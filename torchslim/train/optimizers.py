@@ -202,8 +202,7 @@ class Ftrl(SlotOptimizer):
         if rate == 0:  # The first step of a warm-up; the rule divides by the rate.
             return
         before = torch._foreach_pow(squares, -group["power"])
-        # Rounded twice, as in TensorFlow: the difference below magnifies the last bit.
-        torch._foreach_add_(squares, torch._foreach_mul(grads, grads))
+        torch._foreach_addcmul_(squares, grads, grads)
         after = torch._foreach_pow(squares, -group["power"])
         torch._foreach_add_(linears, grads)
         torch._foreach_addcmul_(linears, torch._foreach_sub(after, before), weights, -1 / rate)
