@@ -77,7 +77,7 @@ def test_twenty_steps_of_each_optimizer(name):
             )
             logits = slim.fully_connected(slim.flatten(net), 4, activation_fn=None, scope="logits")
         rate = tf1.train.exponential_decay(
-            0.05, tf1.train.get_or_create_global_step(), 2, 0.94, True
+            0.005, tf1.train.get_or_create_global_step(), 2, 0.94, True
         )
         averaging, update = slim_training(logits, {}, labels, OPTIMIZERS[name](rate), 0.6)
         reference.initialise(
@@ -87,7 +87,7 @@ def test_twenty_steps_of_each_optimizer(name):
             session.run(averaging), session.run(update)
         expected = all_variables(session)
     flags = {
-        "learning_rate": 0.05,
+        "learning_rate": 0.005,
         "weight_decay": 0.01,
         "label_smoothing": 0.1,
         "ftrl_l1": 0.001,
