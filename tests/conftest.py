@@ -25,6 +25,7 @@ if "PYTEST_XDIST_WORKER" in os.environ:
 def own_folders(tmp_path, tmp_path_factory, monkeypatch):
     monkeypatch.setenv("TORCHSLIM_CACHE", str(tmp_path_factory.mktemp("cache")))
     monkeypatch.chdir(tmp_path)
+    torch.manual_seed(0)
     yield
     for path in tmp_path.rglob("*"):  # The zoo's checkpoints add up to many gigabytes.
         if path.is_file() and path.stat().st_size > 10_000_000:

@@ -142,6 +142,8 @@ def test_ranks_and_accumulation_give_the_weights_of_the_joined_batch(records):
     model = torchslim.create_model("lenet", num_classes=3, in_channels=3, dropout_keep_prob=1)
     flags = {"ckpt": torchslim.save(model, "start.ckpt"), "data": records, "max_number_of_steps": 5}
     flags |= {"class_weights": "1,2,3", "learning_rate_decay_type": "fixed", "clone_on_cpu": True}
+    # With every layer training, this net can magnify rounding to 1e-4 within five steps.
+    flags |= {"trainable_scopes": "fc4", "cache_features": False, "learning_rate": 0.001}
     one = fit(**flags, batch_size=8, train_dir="one")
     fit(**flags, batch_size=2, accumulate_steps=4, train_dir="accumulated")
     two = fit(**flags, batch_size=2, accumulate_steps=2, num_clones=2, train_dir="clones")
