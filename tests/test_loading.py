@@ -42,7 +42,7 @@ def test_state_dicts_stay_plain_and_carry_the_description(suffix, cli):
     create_model("mobilenet_v1_025", num_classes=2).load_state_dict(state)
     start = path.read_bytes().index(state["Conv2d_0.weight"].numpy().tobytes())
     flip_byte(path, start)
-    with pytest.raises(CheckpointError, match=r"checksum of Conv2d_0\.weight"):
+    with pytest.raises(CheckpointError, match="damaged"):
         load(path)
 
 

@@ -8,10 +8,17 @@ from contextlib import contextmanager
 
 from tqdm import tqdm
 
+# Control characters, marks that reverse the text's direction, and undecodable bytes.
+_UNPRINTABLE = re.compile("[\0-\x09\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+
 
 def printable(text: str) -> str:
     """Names from files stay text: they cannot move the cursor or recolour the terminal."""
-    return re.sub("[\0-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]", lambda m: ascii(m[0])[1:-1], text)
+    return _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], text)
+
+
+def one_line(name: str) -> str:
+    return printable(name).replace("\n", "\\n")
 
 
 class _AboveTheBar(logging.Handler):

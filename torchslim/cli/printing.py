@@ -5,7 +5,7 @@ import os
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from torchslim.notices import printable
+from torchslim.notices import one_line, printable
 
 
 def show(text: str = "") -> None:
@@ -31,4 +31,4 @@ def show_table(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
 def _cell(value: Any) -> str:
     if isinstance(value, float):
         return f"{value:.4f}"
-    return "-" if value is None else f"{value:,}" if isinstance(value, int) else printable(value)
+    return "-" if value is None else f"{value:,}" if isinstance(value, int) else one_line(value)

@@ -2,7 +2,6 @@
 
 import math
 import re
-import tempfile
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from itertools import islice
@@ -19,7 +18,7 @@ from torchslim.data.splits import UNSPLIT, split_in
 from torchslim.data.survey import Surveyed, deal, report, survey
 from torchslim.errors import DataError, UsageError, listing
 from torchslim.io import archive
-from torchslim.io.files import PARTIAL_PATTERN, PathLike, atomic_write, writing
+from torchslim.io.files import PathLike, atomic_write, reading, scratch, sweep, writing
 from torchslim.io.records import frame
 from torchslim.options import BuildOptions
 
@@ -35,14 +34,16 @@ def build_dataset(source: PathLike, folder: PathLike, **settings: Any) -> dict[s
     """
     options, path = BuildOptions.from_keywords(**settings), Path(source).expanduser()
     target, fraction = Path(folder).expanduser(), options.validation_fraction
-    holds_data = path.is_dir() and not all(
-        is_record_file(entry) or entry.name == "labels.txt" for entry in visible(path)
-    )
-    if str(source) in public.PUBLIC and not holds_data:
-        items, home = public.fetch_items(str(source)), None
-        fraction = public.PUBLIC[str(source)].validation_fraction if fraction is None else fraction
-    else:
-        items, home = _local_items(path, options)
+    with reading(path, DataError):
+        holds_data = path.is_dir() and not all(
+            is_record_file(entry) or entry.name == "labels.txt" for entry in visible(path)
+        )
+        if str(source) in public.PUBLIC and not holds_data:
+            items, home = public.fetch_items(str(source)), None
+            if fraction is None:
+                fraction = public.PUBLIC[str(source)].validation_fraction
+        else:
+            items, home = _local_items(path, options)
     name = options.dataset_name or path.resolve().name.split(".")[0]
     return build_from_items(items, home, target, name, options, fraction)
 
@@ -84,16 +85,14 @@ def build_from_items(
     ]
     report("Classes too small to have a validation image", absent)
     outdated = _outdated(folder, name, splits, folder / label_file, label_text, options.overwrite)
-    with writing(folder):
-        folder.mkdir(parents=True, exist_ok=True)
-        prefix, suffix = PARTIAL_PATTERN.split("*")
-        with tempfile.TemporaryDirectory(suffix, prefix, folder) as temporary:
-            stage = Path(temporary)
-            for split, entries in splits.items():
-                _write_split(stage, name, split, entries, names, options)
-            if label_text:
-                (stage / label_file).write_bytes(label_text)
-            _move_in(stage, folder, outdated)
+    sweep(folder)
+    with writing(folder), scratch(folder) as stage:
+        for split, entries in splits.items():
+            _write_split(stage, name, split, entries, names, options)
+        if label_text:
+            with atomic_write(stage / label_file) as file:
+                file.write(label_text)
+        _move_in(stage, folder, outdated)
     return counts
 
 

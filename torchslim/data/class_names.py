@@ -8,10 +8,11 @@ from pathlib import Path
 
 import numpy as np
 
-from torchslim.data.dataset import MAX_CLASSES
+from torchslim import limits
+from torchslim.data.shards import visible
 from torchslim.data.tables import content_lines, plain
 from torchslim.errors import DataError, listing
-from torchslim.io.files import read_text
+from torchslim.io.files import not_a, read_text
 
 BACKGROUND = "", "background", "dummy", "unused"
 
@@ -36,6 +37,8 @@ def read_labels_file(path: Path) -> dict[int, str] | list[str]:
         return _read_label_map(path)
     lines = [(number, line.strip().rstrip(",;\t")) for number, line in content_lines(path)]
     lines = [(number, line) for number, line in lines if not line.startswith("#")]
+    if not lines:
+        raise DataError(f"{path} is empty. Copy it again, or remove it.")
     for pattern, id_group in (_ID_FIRST, 1), (_ID_LAST, 2):
         matches = [pattern.fullmatch(line) for _, line in lines]
         start = next((n for n, match in enumerate(matches) if match), len(lines))
@@ -66,11 +69,11 @@ def names_beside(
     for folder in folders:
         if tfds_names := _tfds_names(folder, label_key or "label"):
             return tfds_names
-        files = {path.name.lower(): path for path in folder.glob("*") if path.is_file()}
+        files = {path.name.lower(): path for path in visible(folder)}
         maps = [name for name in sorted(files) if name.endswith("label_map.pbtxt")]
         path = files.get("labels.txt") if label_key or not maps else files[maps[0]]
-        if path and (names := read_labels_file(path)):
-            if isinstance(names, dict):
+        if path:
+            if isinstance(names := read_labels_file(path), dict):
                 return _covering(as_list(names) or [], labels, path)
             first = _first_id(names, labels, in_records)
             first = _first_id(names, training_labels(), {}) if first is None else first
@@ -99,7 +102,7 @@ def _first_id(names: list[str], labels: np.ndarray, in_records: Mapping[int, str
         numbered = dict(enumerate(names, first))
         if in_records and all(numbered.get(label) == name for label, name in in_records.items()):
             return first
-    low, high = int(labels.min(initial=MAX_CLASSES)), int(labels.max(initial=-1))
+    low, high = int(labels.min(initial=limits.CLASSES)), int(labels.max(initial=-1))
     if name_key(names[0]) in BACKGROUND or high < 0:
         return 0
     if low == 0:  # One name too many is what a title line looks like.
@@ -128,7 +131,7 @@ def _numbered(
 ) -> dict[int, str]:
     names: dict[int, str] = {}
     for (number, line), pair in entries:
-        if pair is None or pair[0] >= MAX_CLASSES:
+        if pair is None or pair[0] >= limits.CLASSES:
             raise DataError(f"Line {number} of {path} is {line[:60]!r}. Write it as ID:NAME.")
         if names.setdefault(*pair) != pair[1]:
             raise DataError(f"Line {number} of {path} gives the id {pair[0]} a second name.")
@@ -143,6 +146,8 @@ def _read_label_map(path: Path) -> dict[int, str]:
         if not label or "name" not in texts:
             raise DataError(f"An item in {path} has no id or no name.")
         names[int(label[1])] = re.sub(r"\\(.)", r"\1", texts.get("display_name", texts["name"]))
+    if not names:
+        raise DataError(not_a("a label map", path))
     return names
 
 
@@ -158,7 +163,7 @@ def _tfds_names(folder: Path, label_key: str) -> list[str] | None:
         feature = (top.get("featuresDict") or top["content"]).get("features", top.get("content"))
         label = feature[label_key].get("classLabel") or feature[label_key]["content"]
         count = int(label.get("numClasses") or label.get("num_classes") or 0)
-        return label.get("names") or [""] * min(count, MAX_CLASSES)
+        return label.get("names") or [""] * min(count, limits.CLASSES)
     except (KeyError, TypeError, AttributeError):
         return None
     except ValueError as error:

@@ -23,7 +23,6 @@ log = logging.getLogger(__name__)
 
 NO_LABEL = -1
 WHOLE_IMAGE = -1
-MAX_CLASSES = 1_000_000
 SKIP_HINT = "Replace it, or pass --skip_bad_records to go on without it."
 # One row per item: the file, the place in it, the box to crop if any, and the label.
 ROW = np.dtype([("file", "<i4"), ("offset", "<i8"), ("box", "<i4"), ("label", "<i4")])

@@ -9,7 +9,6 @@ from typing import Any
 from PIL import Image
 
 from torchslim.data import images, layout
-from torchslim.data.file_dataset import read_image
 from torchslim.data.survey import Surveyed
 from torchslim.io.example import serialize_example
 
@@ -34,7 +33,7 @@ def _stored_image(entry: Surveyed, max_side: int | None) -> tuple[bytes, int, in
     pixels, data = entry.item.pixels, b""
     scale = min((max_side or 1e9) / max(entry.height, entry.width), 1)
     if pixels is None:
-        data = read_image(entry.item.name)
+        data = images.read_file(entry.item.name)
         if images.format_of(data) and scale == 1:
             return data, entry.height, entry.width
         pixels = images.decode(data)

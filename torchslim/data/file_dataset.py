@@ -2,7 +2,6 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from pathlib import Path
 
 import numpy as np
 
@@ -41,7 +40,7 @@ class FileDataset(ImageDataset):
 
     def _read(self, row: np.void) -> Sample:
         item = self.items[row["file"]]
-        sample = Sample(read_image(item.name) if item.pixels is None else item.pixels)
+        sample = Sample(images.read_file(item.name) if item.pixels is None else item.pixels)
         if not item.boxes:
             return sample
         height, width, _ = sample.pixels.shape
@@ -51,10 +50,3 @@ class FileDataset(ImageDataset):
 
     def origin(self, index: int) -> str:
         return self.items[self.rows["file"][index]].name
-
-
-def read_image(path: str) -> bytes:
-    try:
-        return Path(path).read_bytes()
-    except OSError as error:
-        raise images.BadImage(f"it cannot be read ({error.strerror})") from error

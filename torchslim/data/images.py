@@ -10,8 +10,9 @@ import numpy as np
 import simplejpeg
 from PIL import Image
 
+from torchslim import limits
 from torchslim.errors import DataError
-from torchslim.io.files import PathLike, opened
+from torchslim.io.files import PathLike, impostor
 
 Picture = PathLike | bytes | Image.Image | np.ndarray
 
@@ -28,7 +29,6 @@ SUFFIXES = (
     ".ppm",
     ".pgm",
 )
-MAX_PIXELS = 150_000_000
 # Some of Pillow's other formats start outside programs.
 _FORMATS = "JPEG", "PNG", "BMP", "GIF", "WEBP", "TIFF", "PPM"
 _JPEG, _PNG = b"\xff\xd8\xff", b"\x89PNG"
@@ -50,15 +50,20 @@ def is_encoded(data: bytes) -> bool:
 
 
 def read_file(path: PathLike) -> bytes:
-    with opened(Path(path).expanduser(), DataError) as file:
-        return file.read()
+    """Its messages leave the file's name to the caller, as `decode`'s do."""
+    try:
+        if Path(path).stat().st_size > limits.RECORD_BYTES:
+            raise BadImage(f"it is over the limit of {limits.RECORD_BYTES:,} bytes")
+        return Path(path).read_bytes()
+    except (OSError, ValueError) as error:
+        raise BadImage(f"it cannot be read ({getattr(error, 'strerror', error)})") from error
 
 
 def to_pixels(picture: Picture) -> np.ndarray:
     """Height, width and channels: uint8, or floats from 0 to 1. Grey stays one channel."""
     if isinstance(picture, str | os.PathLike):
         try:
-            return decode(read_file(picture))
+            return decode(read_file(Path(picture).expanduser()))
         except BadImage as error:
             raise DataError(f"Cannot use {picture}: {error}.") from error
     if isinstance(picture, bytes | bytearray):
@@ -86,7 +91,8 @@ def open_with_pillow(data: bytes) -> Image.Image:
     try:
         image = Image.open(io.BytesIO(data), formats=_FORMATS)
     except Image.UnidentifiedImageError as error:
-        raise BadImage("it is not an image" if data else "it is empty") from error
+        what = (impostor(data) or "not {}").format("an image") if data else "empty"
+        raise BadImage(f"it is {what}") from error
     except _PILLOW_ERRORS as error:
         raise BadImage(f"the image cannot be read ({error})") from error
     _check_size(image.height, image.width)
@@ -158,5 +164,7 @@ def _from_pillow(image: Image.Image) -> np.ndarray:
 
 
 def _check_size(height: int, width: int) -> None:
-    if height * width > MAX_PIXELS:
-        raise BadImage(f"at {width}x{height} it is over the limit of {MAX_PIXELS:,} pixels")
+    if height * width > limits.IMAGE_PIXELS:
+        raise BadImage(
+            f"at {width}x{height} it is over the limit of {limits.IMAGE_PIXELS:,} pixels"
+        )

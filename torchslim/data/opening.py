@@ -16,7 +16,7 @@ from torchslim.data.record_dataset import RecordDataset
 from torchslim.data.sources.items import number_classes
 from torchslim.data.splits import TRAINING, UNSPLIT, choose_split, split_in
 from torchslim.errors import DataError
-from torchslim.io.files import PathLike
+from torchslim.io.files import PathLike, reading
 from torchslim.options import DataOptions
 
 
@@ -48,6 +48,10 @@ class DataSource:
 
     def __init__(self, given: PathLike, options: DataOptions) -> None:
         self.path, self._options = Path(given).expanduser(), options
+        with reading(self.path, DataError):
+            self._find_splits()
+
+    def _find_splits(self) -> None:
         self._folder = self.path if self.path.is_dir() else self.path.parent
         self.name = self.path.resolve().name if self.path.is_dir() else self.path.name.split(".")[0]
         self._records: dict[str, list[Path]] = {}
@@ -60,7 +64,7 @@ class DataSource:
                 self._records = {split_in(self.path.name) or UNSPLIT: files}
             self.name = shards.dataset_name_of(files[0]) or files[0].resolve().parent.name
         else:
-            found = sources.read_items(self.path, options.label_key)
+            found = sources.read_items(self.path, self._options.label_key)
             items, self._class_names = number_classes(found, self._folder)
             for item in items:
                 self._items.setdefault(item.split, []).append(item)
@@ -91,8 +95,9 @@ class DataSource:
         split = self.splits[0] if alone else choose_split(self.splits, wanted, self.path)
         dataset: ImageDataset
         if self._records:
-            dataset = self._open_records(split)
-            dataset.class_names = self._names_of(dataset)
+            with reading(self.path, DataError):
+                dataset = self._open_records(split)
+                dataset.class_names = self._names_of(dataset)
         else:
             dataset = FileDataset(self._items[split], split, self._options)
             dataset.class_names = self._class_names

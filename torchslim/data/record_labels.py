@@ -5,7 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from torchslim.data.dataset import MAX_CLASSES, NO_LABEL
+from torchslim import limits
+from torchslim.data.dataset import NO_LABEL
 from torchslim.errors import DataError, listing
 from torchslim.io.records import BadRecord
 
@@ -23,15 +24,15 @@ def stored_label(values: Sequence[Any], key: str) -> int | bytes:
 
 
 def checked_label(value: float, key: str) -> int:
-    if not NO_LABEL <= value < MAX_CLASSES or value != int(value):
-        raise BadRecord(f"{key} is {value}, which is not a class id from 0 to {MAX_CLASSES:,}")
+    if not NO_LABEL <= value < limits.CLASSES or value != int(value):
+        raise BadRecord(f"{key} is {value}, which is not a class id from 0 to {limits.CLASSES:,}")
     return int(value)
 
 
 def resolve_bytes(distinct: Sequence[bytes], key: str) -> tuple[list[int], dict[int, str]]:
     """The label that each distinct value stands for, and the class names if they are names."""
     texts = [value.decode(errors="replace") for value in distinct]
-    if all(text.isascii() and text.isdigit() and int(text) < MAX_CLASSES for text in texts):
+    if all(text.isascii() and text.isdigit() and int(text) < limits.CLASSES for text in texts):
         return [int(text) for text in texts], {}
     if len(set(map(len, distinct))) == 1 and not all(text.isprintable() for text in texts):
         for dtype in map(np.dtype, ("float64", "int64", "float32", "int32", "uint8")):

@@ -10,6 +10,7 @@ from torchslim.data.images import SUFFIXES
 from torchslim.data.splits import UNSPLIT, WORDS, split_in
 from torchslim.errors import DataError, listing
 from torchslim.io.compression import record_compression
+from torchslim.io.files import reading
 
 UNFINISHED = ".torchslim-unfinished"  # Marks a folder while the builder moves files into it.
 _RECORD_NAME = re.compile(
@@ -21,10 +22,8 @@ _NOT_RECORDS = *SUFFIXES, ".txt", ".csv", ".json", ".xml", ".index", ".idx", ".y
 
 def visible(folder: Path) -> list[Path]:
     """A folder's entries in the same order on every file system, without hidden ones."""
-    try:
+    with reading(folder, DataError):
         names = sorted(os.listdir(folder))  # noqa: PTH208 (sorting strings is much faster)
-    except OSError as error:
-        raise DataError(f"Cannot read {folder}: {error.strerror}.") from error
     return [folder / name for name in names if not name.startswith((".", "__MACOSX"))]
 
 

@@ -8,7 +8,6 @@ from typing import NamedTuple
 
 from torchslim.data import images
 from torchslim.data.dataset import in_threads
-from torchslim.data.file_dataset import read_image
 from torchslim.data.sources import Item
 from torchslim.data.splits import TEST, TRAINING, UNSPLIT, VALIDATION
 from torchslim.errors import DataError
@@ -48,7 +47,7 @@ def report(kind: str, names: Sequence[str]) -> None:
 def _examine(item: Item, seed: int) -> tuple[Surveyed | None, list[tuple[str, str]]]:
     notes = []
     try:
-        data = read_image(item.name) if item.pixels is None else item.pixels.tobytes()
+        data = images.read_file(item.name) if item.pixels is None else item.pixels.tobytes()
         height, width, _ = (images.decode(data) if item.pixels is None else item.pixels).shape
     except images.BadImage as fault:
         return None, [("Unreadable images, left out", f"{item.name}: {fault}")]

@@ -7,8 +7,9 @@ import zlib
 from gzip import BadGzipFile
 from pathlib import Path, PureWindowsPath
 
+from torchslim import limits
 from torchslim.errors import TorchslimError
-from torchslim.io.cache import cache_path, require_space, stamp
+from torchslim.io.cache import cache_path, require_plausible, require_space, stamp
 from torchslim.io.files import not_a, opened, staged
 
 log = logging.getLogger(__name__)
@@ -40,7 +41,15 @@ def unpacked(archive: Path, failure: type[TorchslimError]) -> Path:
 def _extract(
     tar: tarfile.TarFile, folder: Path, archive: Path, failure: type[TorchslimError]
 ) -> None:
-    for member in tar:
+    packed, total = archive.stat().st_size, 0
+    for count, member in enumerate(tar, 1):
+        require_plausible(
+            total := total + tarfile.BLOCKSIZE + member.size, archive, failure, packed
+        )
+        if count > limits.ARCHIVE_MEMBERS:
+            raise failure(
+                f"{archive} has over {limits.ARCHIVE_MEMBERS:,} files. Unpack it yourself."
+            )
         source = tar.extractfile(member) if member.isfile() else None
         if source is None:
             continue
@@ -53,4 +62,4 @@ def _extract(
         with target.open("wb") as file:
             shutil.copyfileobj(source, file, 1 << 20)
     while tar.fileobj.read(1 << 20):  # gzip checks its CRC only at the very end.
-        pass
+        require_plausible(tar.fileobj.tell(), archive, failure, packed)

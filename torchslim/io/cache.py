@@ -7,6 +7,7 @@ from pathlib import Path
 
 import platformdirs
 
+from torchslim import limits
 from torchslim.errors import TorchslimError
 
 
@@ -24,6 +25,15 @@ def stamp(path: Path) -> tuple[int, int, int]:
     """Changes whenever the file does, even if a copy kept its size and modification time."""
     status = path.stat()
     return status.st_size, status.st_mtime_ns, status.st_ctime_ns
+
+
+def require_plausible(size: int, source: Path, failure: type[TorchslimError], packed: int) -> None:
+    """Refuses a file whose first `packed` bytes unpack to `size`, if only a bomb would."""
+    if size > (most := limits.unpacked_bytes(packed)):
+        raise failure(
+            f"{source} is refused: it unpacks to over the limit of {most:,} bytes for its size. "
+            "If it is genuine, unpack it yourself."
+        )
 
 
 def require_space(folder: Path, size: int, source: Path) -> None:

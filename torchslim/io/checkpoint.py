@@ -1,16 +1,33 @@
 """What every reader of named arrays offers."""
 
+import math
 from abc import abstractmethod
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
+
+from torchslim import limits
+from torchslim.io.dtypes import DTYPE_OF_NUMBER
+from torchslim.io.table import Malformed, TooLarge
 
 
 class Entry(NamedTuple):
     dtype: np.dtype
     shape: tuple[int, ...]
+
+    @classmethod
+    def stated(cls, dtype_number: int, shape_message: Any) -> "Entry":
+        """From what a file claims. Use it under `parsing`."""
+        if len(shape_message.dim) > limits.TENSOR_RANK:
+            raise TooLarge(f"a tensor of more than {limits.TENSOR_RANK} dimensions")
+        dtype, shape = DTYPE_OF_NUMBER[dtype_number], tuple(dim.size for dim in shape_message.dim)
+        if min(shape, default=0) < 0:
+            raise Malformed("a shape is negative")
+        if math.prod(filter(None, shape)) * dtype.itemsize > limits.TENSOR_BYTES:
+            raise TooLarge(f"a tensor of more than {limits.TENSOR_BYTES >> 30} GiB")
+        return cls(dtype, shape)
 
 
 class Checkpoint(Mapping[str, np.ndarray]):

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from torchslim.errors import DataError
-from torchslim.io.cache import cache_path, digest, require_space, stamp
+from torchslim.io.cache import cache_path, digest, require_plausible, require_space, stamp
 from torchslim.io.files import atomic_write, not_a, opened
 from torchslim.io.records import HEADER, is_header
 
@@ -34,8 +34,8 @@ def record_compression(path: Path) -> bool | None:
 def plain_records(path: Path, salvage: bool = False) -> Path:
     """An uncompressed file with the records of `path`. `salvage` keeps what precedes damage."""
     compressed = record_compression(path)
-    if compressed is None and path.stat().st_size and not salvage:
-        raise DataError(not_a("a TFRecord file", path))
+    if compressed is None and not salvage:
+        raise DataError(f"{not_a('a TFRecord file', path)} --skip_bad_records goes on without it.")
     if not compressed:
         return path
     folder = cache_path("records", path.resolve())
@@ -65,6 +65,7 @@ def _unpack(path: Path, target: Path, salvage: bool) -> None:
         try:
             for chunk in _inflate(source):
                 require_space(target.parent, 16 * _CHUNK, path)  # Stops before the disk is full.
+                require_plausible(file.tell() + len(chunk), path, DataError, source.tell())
                 file.write(chunk)
         except (zlib.error, EOFError):
             if not salvage:

@@ -59,5 +59,8 @@ def typed_values(tensor: Any, dtype: np.dtype) -> np.ndarray:
         return np.array(list(tensor.string_val), STRING)
     if dtype.name in ("float16", "bfloat16"):  # Stored as bit patterns.
         return np.array(tensor.half_val, np.int64).astype(np.uint16).view(dtype)
-    field = {"int64": "int64_val", "bool": "bool_val"}.get(dtype.name, "int_val")
-    return np.array(getattr(tensor, field), np.int64).astype(dtype)
+    if dtype.name.startswith("float8"):
+        return np.frombuffer(bytearray(tensor.float8_val), dtype)
+    if dtype.name in ("int64", "uint32", "uint64", "bool"):
+        return np.array(getattr(tensor, f"{dtype.name}_val"), dtype)
+    return np.array(tensor.int_val, np.int64).astype(dtype)

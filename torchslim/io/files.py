@@ -3,15 +3,22 @@
 import os
 import secrets
 import shutil
+import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
+from torchslim import limits
 from torchslim.errors import TorchslimError, UsageError
 
 PathLike = str | os.PathLike[str]
 PARTIAL_PATTERN = ".torchslim-*.partial"
+_ABANDONED_AFTER_SECS = 24 * 3600
+_IMPOSTORS = {
+    (b"version https://git-lfs",): "a Git LFS pointer, not {}. Run `git lfs pull`",
+    (b"<!doctype", b"<html", b"<?xml"): "a web page, not {}. Download it again",
+}
 
 
 @contextmanager
@@ -29,19 +36,48 @@ def writing(target: Path) -> Iterator[None]:
 
 
 @contextmanager
+def scratch(folder: Path) -> Iterator[Path]:
+    """A hidden path in `folder` for a file or a folder, which is removed afterwards."""
+    partial = folder / PARTIAL_PATTERN.replace("*", secrets.token_hex(6))
+    folder.mkdir(parents=True, exist_ok=True)
+    try:
+        yield partial
+    finally:
+        _remove(partial)
+
+
+def sweep(folder: Path) -> None:
+    """Removes the scratch files that killed commands left. Recent ones may be in use."""
+    with suppress(OSError):
+        for partial in folder.glob(PARTIAL_PATTERN):
+            if time.time() - partial.lstat().st_mtime > _ABANDONED_AFTER_SECS:
+                _remove(partial)
+
+
+def _remove(path: Path) -> None:
+    if os.path.isdir(path):  # noqa: PTH112 (Path.is_dir raises without permission)
+        shutil.rmtree(path)
+    elif os.path.lexists(path):
+        path.unlink()
+
+
+@contextmanager
 def staged(target: Path) -> Iterator[Path]:
     """A hidden path beside `target` for a file or folder, renamed to `target` on success."""
-    partial = target.with_name(PARTIAL_PATTERN.replace("*", secrets.token_hex(6)))
-    try:
-        with writing(target):
-            target.parent.mkdir(parents=True, exist_ok=True)
-            yield partial
-            partial.replace(target)
-    finally:
-        if os.path.isdir(partial):  # noqa: PTH112 (Path.is_dir raises without permission)
-            shutil.rmtree(partial)
-        elif os.path.lexists(partial):
-            partial.unlink()
+    with writing(target), scratch(target.parent) as partial:
+        yield partial
+        move_into_place(partial, target)
+
+
+def move_into_place(source: Path, target: Path) -> None:
+    """Syncs the folder too, so that a power cut cannot keep a later deletion and lose this."""
+    source.replace(target)
+    with suppress(OSError):  # Windows and some network drives cannot.
+        folder = os.open(target.parent, os.O_RDONLY)
+        try:
+            os.fsync(folder)
+        finally:
+            os.close(folder)
 
 
 @contextmanager
@@ -67,34 +103,60 @@ def flush_to_disk(file: BinaryIO) -> None:
     os.fsync(file.fileno())
 
 
+def sync(path: Path) -> None:
+    """For a file that another library wrote."""
+    with path.open("r+b") as file:
+        flush_to_disk(file)
+
+
 @contextmanager
-def opened(path: Path, failure: type[TorchslimError]) -> Iterator[BinaryIO]:
-    """`path` open for reading, with the system's errors raised as `failure`."""
+def reading(path: PathLike, failure: type[TorchslimError]) -> Iterator[None]:
+    """Raises the system's errors as `failure`."""
     try:
-        with path.open("rb") as file:
-            yield file
+        yield
+    except IsADirectoryError as error:
+        raise failure(f"{path} is a folder, where a file must be. Copy the file there.") from error
     except OSError as error:
         raise failure(
-            f"Cannot read {path}: {error.strerror or error}. Check the path and its permissions."
+            f"Cannot read {error.filename or path}: {error.strerror or error}. "
+            "Check the path and its permissions."
         ) from error
 
 
-def read_text(path: Path, failure: type[TorchslimError]) -> str:
+@contextmanager
+def opened(path: Path, failure: type[TorchslimError]) -> Iterator[BinaryIO]:
+    with reading(path, failure), path.open("rb") as file:
+        yield file
+
+
+def read_whole(path: Path, failure: type[TorchslimError], most: int = limits.RECORD_BYTES) -> bytes:
     with opened(path, failure) as file:
-        try:
-            return file.read().decode("utf-8-sig")
-        except UnicodeDecodeError as error:
-            raise failure(f"{path} is not UTF-8 text. Save it again as UTF-8.") from error
+        if os.fstat(file.fileno()).st_size > most:
+            raise failure(f"{path} is over the limit of {most:,} bytes. Is it the right file?")
+        return file.read()
+
+
+def read_text(path: Path, failure: type[TorchslimError]) -> str:
+    data = read_whole(path, failure)
+    if impostor(data):
+        raise failure(not_a("the text that belongs there", path))
+    try:
+        return data.decode("utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise failure(f"{path} is not UTF-8 text. Save it again as UTF-8.") from error
+
+
+def impostor(data: bytes) -> str | None:
+    """What failed downloads leave in a file's place, with a gap for the file that was meant."""
+    head = data[:64].lstrip().lower()
+    return next((words for starts, words in _IMPOSTORS.items() if head.startswith(starts)), None)
 
 
 def not_a(kind: str, path: Path) -> str:
     """Says that `path` is not a file of this kind, naming the usual impostors."""
     with path.open("rb") as file:
-        head = file.read(64).lstrip().lower()
-    if path.stat().st_size == 0:
+        head = file.read(64)
+    if not head:
         return f"{path} is empty. Copy or download it again."
-    if head.startswith(b"version https://git-lfs"):
-        return f"{path} is a Git LFS pointer, not {kind}. Run `git lfs pull`."
-    if head.startswith((b"<!doctype", b"<html", b"<?xml")):
-        return f"{path} is a web page, not {kind}. Download it again."
-    return f"{path} is not {kind}, or is damaged or cut short. Copy or download it again."
+    usual = "not {}, or is damaged or cut short. Copy or download it again"
+    return f"{path} is {(impostor(head) or usual).format(kind)}."

@@ -7,14 +7,15 @@ from typing import Any
 import numpy as np
 from google.protobuf.message import DecodeError
 
+from torchslim import limits
 from torchslim.errors import CheckpointError
 from torchslim.io import protos
 from torchslim.io.checkpoint import Checkpoint, Entry
 from torchslim.io.dtypes import DTYPE_OF_NUMBER, STRING, typed_values
-from torchslim.io.files import not_a, opened
-from torchslim.io.table import Malformed, parsing
+from torchslim.io.files import not_a, read_whole
+from torchslim.io.table import Malformed, TooLarge, check_count, parsing
 
-_MOST_REPEATED = 1 << 28  # Values that a constant may stand for by repeating its last.
+_LARGEST_MESSAGE = 2 << 30  # Protobuf's own limit.
 
 
 class FrozenGraph(Checkpoint):
@@ -23,22 +24,27 @@ class FrozenGraph(Checkpoint):
     def __init__(self, path: Path) -> None:
         self.path, self.entries, self._tensors = path, {}, dict[str, Any]()
         try:
-            with opened(path, CheckpointError) as file:
-                nodes = protos.Graph.FromString(file.read()).node
+            nodes = protos.Graph.FromString(
+                read_whole(path, CheckpointError, _LARGEST_MESSAGE)
+            ).node
         except DecodeError:
             nodes = []
         if not nodes:
             raise CheckpointError(not_a("a frozen graph", path))
-        for node in (node for node in nodes if node.op == b"Const"):
-            for tensor in (each.value.tensor for each in node.attr if each.key == b"value"):
-                name = node.name.decode(errors="replace")
-                shape = tuple(dim.size for dim in tensor.tensor_shape.dim)
-                if tensor.dtype in DTYPE_OF_NUMBER and min(shape, default=0) >= 0:
-                    self.entries[name] = Entry(DTYPE_OF_NUMBER[tensor.dtype], shape)
-                    self._tensors[name] = tensor
+        with parsing(path):
+            for node in (node for node in nodes if node.op == b"Const"):
+                self._list_constant(node)
         has_variables = any(node.op.startswith((b"Variable", b"VarHandle")) for node in nodes)
         if has_variables and not any(name.endswith(("weights", "kernel")) for name in self.entries):
             raise CheckpointError(f"{path} is a graph without its weights. Pass its checkpoint.")
+
+    def _list_constant(self, node: Any) -> None:
+        for tensor in (each.value.tensor for each in node.attr if each.key == b"value"):
+            if tensor.dtype in DTYPE_OF_NUMBER:
+                name = node.name.decode(errors="replace")
+                self.entries[name] = Entry.stated(tensor.dtype, tensor.tensor_shape)
+                self._tensors[name] = tensor
+                check_count(len(self.entries))
 
     def _read(self, name: str) -> np.ndarray:
         (dtype, shape), tensor = self.entries[name], self._tensors[name]
@@ -49,7 +55,9 @@ class FrozenGraph(Checkpoint):
                     raise Malformed(f"the size of {name} does not match its shape")
                 return np.frombuffer(bytearray(content), dtype).reshape(shape)
             values = typed_values(tensor, dtype)
-            if not 0 <= count - len(values) <= _MOST_REPEATED:
+            if len(values) > count:
                 raise Malformed(f"the size of {name} does not match its shape")
-        last = values[-1:] if len(values) else np.zeros(1, dtype)
+            if count - len(values) > limits.REPEATED_VALUES:
+                raise TooLarge(f"a value repeated over {limits.REPEATED_VALUES:,} times in {name}")
+        last = values[-1:] if len(values) else np.full(1, b"" if dtype == STRING else 0, dtype)
         return np.concatenate([values, last.repeat(count - len(values))]).reshape(shape)

@@ -29,7 +29,7 @@ def locate(given: PathLike) -> Path:
         return _in_archive(path)
     if path.name == state_file.NAME and path.is_file() and not is_table(path):
         path = path.parent
-    if path.is_dir() and not index_path(path).exists():
+    if path.is_dir() and not index_path(prefix_of(path)).exists():
         return _in_folder(path)
     prefix = prefix_of(path)
     if _exists(prefix):
@@ -73,7 +73,7 @@ def v1_shards(prefix: Path) -> list[Path]:
 def checkpoints_in(folder: Path) -> list[Path]:
     """The prefixes in a folder, by series and then by step."""
     names = set()
-    for path in folder.glob("*"):
+    for path in folder.iterdir() if folder.is_dir() else ():  # `glob` hides a lack of permission.
         if path.name.startswith(".") or not path.is_file():
             continue
         if path.suffix == ".index":

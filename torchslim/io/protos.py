@@ -18,7 +18,7 @@ _MESSAGES = {
     "Tensor": "dtype 1 int32, tensor_shape 2 Shape, tensor_content 4 bytes,"
     "float_val 5 bytes*, double_val 6 bytes*, int_val 7 int32*, string_val 8 bytes*,"
     "scomplex_val 9 bytes*, int64_val 10 int64*, bool_val 11 bool*, dcomplex_val 12 bytes*,"
-    "half_val 13 int32*",
+    "half_val 13 int32*, uint32_val 16 uint32*, uint64_val 17 uint64*, float8_val 18 bytes",
     "SavedSliceMeta": "name 1 bytes, shape 2 Shape, type 3 int32, slice 4 Slice*",
     "SavedMeta": "tensor 1 SavedSliceMeta*",
     "SavedSlice": "data 3 Tensor",

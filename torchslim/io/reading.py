@@ -4,7 +4,7 @@ from pathlib import Path
 
 from torchslim.errors import CheckpointError
 from torchslim.io.checkpoint import Checkpoint
-from torchslim.io.files import PathLike
+from torchslim.io.files import PathLike, reading
 from torchslim.io.frozen import FrozenGraph
 from torchslim.io.locate import locate, v1_shards
 from torchslim.io.v1 import V1Checkpoint
@@ -26,7 +26,8 @@ def read_checkpoint(path: PathLike) -> Checkpoint:
         raise CheckpointError(
             f"{given} is a Keras file, not a slim checkpoint. Open it with Keras."
         )
-    prefix = locate(path)
-    if index_path(prefix).exists():
-        return V2Checkpoint(prefix)
-    return V1Checkpoint(prefix, v1_shards(prefix))
+    with reading(path, CheckpointError):
+        prefix = locate(path)
+        if index_path(prefix).exists():
+            return V2Checkpoint(prefix)
+        return V1Checkpoint(prefix, v1_shards(prefix))

@@ -5,11 +5,11 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import BinaryIO
 
+from torchslim import limits
 from torchslim.errors import DataError
 from torchslim.io.crc import masked_crc
 from torchslim.io.files import opened
 
-MAX_RECORD_BYTES = 1 << 30
 HEADER = struct.Struct("<QI")  # The payload's length, and that length's checksum.
 _CRC_SIZE = 4
 
@@ -40,9 +40,9 @@ def read_record(file: BinaryIO, file_size: int) -> bytes:
     length, _ = HEADER.unpack(header)
     if length + _CRC_SIZE > file_size - file.tell():
         raise LostFraming("the file is cut short")
-    if length > MAX_RECORD_BYTES:
+    if length > limits.RECORD_BYTES:
         file.seek(length + _CRC_SIZE, 1)
-        raise BadRecord(f"it is larger than the limit of {MAX_RECORD_BYTES:,} bytes")
+        raise BadRecord(f"it is larger than the limit of {limits.RECORD_BYTES:,} bytes")
     payload = file.read(length)
     if masked_crc(payload) != int.from_bytes(file.read(_CRC_SIZE), "little"):
         raise BadRecord("its checksum is wrong")
@@ -56,6 +56,8 @@ def scan_records(
     with opened(path, DataError) as file:
         size = path.stat().st_size
         number = 0
+        if not size:  # Valid to TensorFlow, but far more often a copy that failed.
+            on_bad(number, BadRecord("the file is empty"))
         while (offset := file.tell()) < size:
             try:
                 payload = read_record(file, size)
@@ -74,7 +76,7 @@ def _next_header(file: BinaryIO, start: int, size: int) -> int:
     for base in range(start, size, chunk_size):
         file.seek(base)
         chunk = file.read(chunk_size + HEADER.size)
-        if not any(chunk):
+        if not chunk.strip(b"\0"):
             continue
         zeros = 3
         while (zeros := chunk.find(b"\0\0\0\0", zeros + 1)) >= 0:

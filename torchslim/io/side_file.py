@@ -7,7 +7,7 @@ from typing import Any
 
 from torchslim.errors import CheckpointError
 from torchslim.io.crc import masked_crc
-from torchslim.io.files import read_text
+from torchslim.io.files import not_a, read_text
 
 log = logging.getLogger(__name__)
 
@@ -37,7 +37,7 @@ def decode(text: str, path: Path) -> dict[str, Any]:
     try:
         document = json.loads(text)
         version, checksum = int(document["format_version"]), document.pop("checksum", None)
-    except (ValueError, KeyError, TypeError) as error:
+    except (ValueError, KeyError, TypeError, OverflowError, RecursionError) as error:
         raise CheckpointError(_damaged(path)) from error
     if version > FORMAT_VERSION:
         raise NewerFormat(
@@ -53,7 +53,9 @@ def decode(text: str, path: Path) -> dict[str, Any]:
 def read_side_file(prefix: Path, fingerprint: int) -> dict[str, Any] | None:
     paths = [path for path in (incoming_path(prefix), side_path(prefix)) if path.exists()]
     for path in paths:
-        content = decode(read_text(path, CheckpointError), path)
+        if not (text := read_text(path, CheckpointError)):
+            raise CheckpointError(not_a("a side file", path))
+        content = decode(text, path)
         if content.pop("fingerprint", None) == fingerprint:
             return content
     if side_path(prefix) in paths:

@@ -9,6 +9,7 @@ from pathlib import Path
 import cramjam
 from google.protobuf.message import DecodeError
 
+from torchslim import limits
 from torchslim.errors import CheckpointError
 from torchslim.io.crc import masked_crc
 from torchslim.io.files import not_a, opened
@@ -24,12 +25,23 @@ class Malformed(Exception):
     """Bytes that break the format. `parsing` adds the file's name."""
 
 
+class TooLarge(Exception):
+    """Something past one of `limits`. `parsing` adds the file's name."""
+
+
 @contextmanager
 def parsing(path: Path) -> Iterator[None]:
     try:
         yield
+    except TooLarge as error:
+        raise CheckpointError(f"{path} is refused: it has {error}. Is it damaged?") from error
     except (Malformed, DecodeError, UnicodeDecodeError, cramjam.DecompressionError) as error:
         raise CheckpointError(f"{path} is damaged: {error}. Copy or download it again.") from error
+
+
+def check_count(tensors: int) -> None:
+    if tensors > limits.TENSORS:
+        raise TooLarge(f"more than {limits.TENSORS:,} tensors")
 
 
 def read_varint(data: memoryview, position: int) -> tuple[int, int]:
@@ -71,6 +83,8 @@ class Table:
         _, position = read_varint(footer, 0)  # The metaindex, which is always empty.
         _, position = read_varint(footer, position)
         self._blocks = list(self._read_block(footer[position:]).items())
+        if sum(_span(handle)[1] for _, handle in self._blocks) > self._end:
+            raise Malformed("its blocks overlap")
         self._recent: tuple[int, dict[bytes, memoryview]] = (-1, {})
 
     def get(self, key: bytes) -> memoryview | None:
@@ -85,12 +99,14 @@ class Table:
         return entries.get(key)
 
     def items(self) -> Iterator[tuple[bytes, memoryview]]:
+        count = 0
         for _, handle in self._blocks:
-            yield from self._read_block(handle).items()
+            entries = self._read_block(handle)
+            check_count(count := count + len(entries))
+            yield from entries.items()
 
     def _read_block(self, handle: memoryview) -> dict[bytes, memoryview]:
-        offset, position = read_varint(handle, 0)
-        size, _ = read_varint(handle, position)
+        offset, size = _span(handle)
         if offset + size + 5 > self._end:
             raise Malformed("a block lies past the end of the file")
         with opened(self.path, CheckpointError) as file:
@@ -108,16 +124,24 @@ class Table:
         return dict(_entries(block))
 
 
+def _span(handle: memoryview) -> tuple[int, int]:
+    offset, position = read_varint(handle, 0)
+    return offset, read_varint(handle, position)[0]
+
+
 def _entries(block: memoryview) -> Iterator[tuple[bytes, memoryview]]:
     end = len(block) - 4 * (int.from_bytes(block[-4:], "little") + 1)
-    position, key = 0, b""
+    position, key, count = 0, b"", 0
     while position < end:
+        check_count(count := count + 1)
         shared, position = read_varint(block, position)
         fresh, position = read_varint(block, position)
         length, position = read_varint(block, position)
         start = position + fresh
         if shared > len(key) or start + length > end:
             raise Malformed("an entry runs past its block")
+        if shared + fresh > limits.NAME_BYTES:
+            raise TooLarge(f"a name of more than {limits.NAME_BYTES:,} bytes")
         key = key[:shared] + block[position:start]
         position = start + length
         yield key, block[start:position]

@@ -10,7 +10,7 @@ from torchslim.io import protos
 from torchslim.io.checkpoint import Checkpoint, Entry
 from torchslim.io.dtypes import DTYPE_OF_NUMBER, typed_values
 from torchslim.io.slices import Extents, extents_of, join, slice_key
-from torchslim.io.table import Malformed, Table, parsing
+from torchslim.io.table import Malformed, Table, check_count, parsing
 
 
 class V1Checkpoint(Checkpoint):
@@ -18,7 +18,7 @@ class V1Checkpoint(Checkpoint):
 
     def __init__(self, path: Path, shards: Sequence[Path]) -> None:
         self.path, self.entries = path, {}
-        self._parts: dict[str, list[tuple[Table, Extents]]] = defaultdict(list)
+        self._parts: dict[str, dict[Extents, Table]] = defaultdict(dict)
         for shard in shards:
             with parsing(shard):
                 self._list_variables(Table(shard))
@@ -27,16 +27,18 @@ class V1Checkpoint(Checkpoint):
         header = protos.SavedTensorSlices.FromString(table.get(b"") or b"")
         if not header.HasField("meta"):
             raise Malformed("it has no list of variables")
+        check_count(len(self.entries) + len(header.meta.tensor))
         for tensor in header.meta.tensor:
             if tensor.type in DTYPE_OF_NUMBER:
-                name, shape = tensor.name.decode(), tuple(dim.size for dim in tensor.shape.dim)
-                self.entries[name] = Entry(DTYPE_OF_NUMBER[tensor.type], shape)
-                self._parts[name] += [(table, extents_of(part)) for part in tensor.slice]
+                name, entry = tensor.name.decode(), Entry.stated(tensor.type, tensor.shape)
+                if self.entries.setdefault(name, entry) != entry:
+                    raise Malformed(f"it has {name} in two shapes")
+                self._parts[name] |= {extents_of(part): table for part in tensor.slice}
 
     def _read(self, name: str) -> np.ndarray:
         dtype, shape = self.entries[name]
         parts = []
-        for table, extents in self._parts[name]:
+        for extents, table in self._parts[name].items():
             with parsing(table.path):
                 saved = protos.SavedTensorSlices.FromString(
                     table.get(slice_key(name, extents)) or b""

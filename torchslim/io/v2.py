@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from collections import defaultdict
 from pathlib import Path
 from typing import Any
 
@@ -42,7 +43,7 @@ class V2Checkpoint(Checkpoint):
                 raise Malformed("it has no header")
             self._records = {key: protos.BundleEntry.FromString(stored[key]) for key in stored}
             self.entries = {
-                key.decode(): Entry(DTYPE_OF_NUMBER[record.dtype], _shape(record))
+                key.decode(): Entry.stated(record.dtype, record.shape)
                 for key, record in self._records.items()
                 # Keys that start with a zero are parts. Variants and resources hold no array.
                 if not key.startswith(b"\0") and record.dtype in DTYPE_OF_NUMBER
@@ -51,10 +52,12 @@ class V2Checkpoint(Checkpoint):
         self._check_shards()
 
     def _check_shards(self) -> None:
-        ends: dict[int, int] = {}
+        by_shard = defaultdict(list)
         for record in self._records.values():
-            ends[record.shard_id] = max(ends.get(record.shard_id, 0), record.offset + record.size)
-        for shard, end in ends.items():
+            by_shard[record.shard_id].append(record)
+        for shard, records in by_shard.items():
+            # The sum too, or many tensors could claim the same bytes.
+            end = max(sum(abs(r.size) for r in records), *(r.offset + r.size for r in records))
             path = data_path(self.path, shard, self._header.num_shards)
             if not path.exists():
                 raise CheckpointError(
@@ -66,20 +69,21 @@ class V2Checkpoint(Checkpoint):
                     raise CheckpointError(not_a("this checkpoint's data", path))
 
     def _read(self, name: str) -> np.ndarray:
-        record = self._records[name.encode()]
+        record, shape = self._records[name.encode()], self.entries[name].shape
         with parsing(index_path(self.path)):
             if not record.slices:
-                return join(_shape(record), [((), self._values(name, record))])
+                return join(shape, [((), self._values(name, record))])
             parts = []
-            for extents in map(extents_of, record.slices):
+            for extents in dict.fromkeys(map(extents_of, record.slices)):
                 part = self._records.get(slice_key(name, extents))
                 if part is None or part.dtype != record.dtype:
                     raise Malformed(f"a part of {name} is missing")
                 parts.append((extents, self._values(name, part)))
-            return join(_shape(record), parts)
+            return join(shape, parts)
 
     def _values(self, name: str, record: Any) -> np.ndarray:
-        dtype, count = DTYPE_OF_NUMBER[record.dtype], math.prod(_shape(record))
+        dtype, shape = Entry.stated(record.dtype, record.shape)
+        count = math.prod(shape)
         if record.offset < 0 or record.size < count:
             raise Malformed(f"the place of {name} is impossible")
         path = data_path(self.path, record.shard_id, self._header.num_shards)
@@ -97,13 +101,6 @@ class V2Checkpoint(Checkpoint):
             if crc != record.crc32c:
                 raise Malformed(f"the checksum of {name} is wrong")
         return values.byteswap() if self._header.endianness else values
-
-
-def _shape(record: Any) -> tuple[int, ...]:
-    shape = tuple(dim.size for dim in record.shape.dim)
-    if min(shape, default=0) < 0:
-        raise Malformed("a shape is negative")
-    return shape
 
 
 def _strings(data: memoryview, count: int) -> tuple[np.ndarray, int]:

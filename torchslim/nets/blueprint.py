@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 
-from torchslim.errors import UsageError
 from torchslim.nets import layers
 from torchslim.nets.containers import Chain
 from torchslim.nets.layers import Layer, Style
@@ -110,8 +109,6 @@ def flatten(name: str = "Flatten") -> Spec:
 
 
 def dropout(name: str, keep_prob: float) -> Spec:
-    if not 0 < keep_prob <= 1:
-        raise UsageError(f"dropout_keep_prob must be above 0 and at most 1, not {keep_prob}.")
     return Spec(name, lambda _: layers.Dropout(1 - keep_prob))
 
 
@@ -129,8 +126,6 @@ def conv_logits(
 
 
 def scaled_width(depth_multiplier: float, min_depth: int) -> Callable[[int], int]:
-    if depth_multiplier <= 0:
-        raise UsageError(f"depth_multiplier must be above 0, not {depth_multiplier}.")
     return lambda channels: max(int(channels * depth_multiplier), min_depth)
 
 

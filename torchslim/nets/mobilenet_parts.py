@@ -56,10 +56,8 @@ class Builder:
     least: int = 8
 
     def __post_init__(self) -> None:
-        if self.output_stride not in (None, 1, 2, 4, 8, 16, 32) or self.depth_multiplier <= 0:
-            raise UsageError(
-                "output_stride is a power of 2 up to 32, and depth_multiplier above 0."
-            )
+        if self.output_stride not in (None, 1, 2, 4, 8, 16, 32):
+            raise UsageError(f"output_stride is a power of 2 up to 32, not {self.output_stride}.")
         self.style = Style(Norm(0.997, 0.001, self.batch_norm_scale), None, TruncatedNormal(0.09))
         self._atrous = bp.Atrous(self.output_stride)
         self._padding = EXPLICIT if self.explicit_padding else SAME

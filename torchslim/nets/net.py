@@ -1,9 +1,7 @@
 """The module that every net in the zoo is an instance of."""
 
-import importlib
-import inspect
 import threading
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack
 from functools import partial
 from typing import Any, cast
@@ -14,22 +12,12 @@ from torchslim.errors import UsageError, suggestion
 from torchslim.nets.activations import by_name
 from torchslim.nets.blueprint import Blueprint, build_in_turn
 from torchslim.nets.containers import Chain
+from torchslim.nets.families import check_options, describer
 from torchslim.nets.layers import Layer, Squeeze
 from torchslim.nets.registry import ZOO
 from torchslim.nets.window import Shape
 
-COMMON_OPTIONS = "num_classes", "image_size", "in_channels", "final_endpoint"
 AUX = "AuxLogits"
-
-
-def describer(name: str) -> Callable[..., Blueprint]:
-    return importlib.import_module(f"torchslim.nets.{ZOO[name].family}").describe
-
-
-def family_defaults(name: str) -> dict[str, Any]:
-    """The options that this net takes beyond the common ones, with their defaults."""
-    parameters = inspect.signature(describer(name)).parameters.values()
-    return {p.name: p.default for p in parameters if p.kind is p.KEYWORD_ONLY}
 
 
 class Net(nn.Module):
@@ -46,19 +34,16 @@ class Net(nn.Module):
     """What was subtracted from the dataset's labels in training."""
     global_step: int = 0
 
-    def __init__(self, name: str, **options: Any) -> None:
+    def __init__(self, name: str, /, **options: Any) -> None:
         super().__init__()
-        architecture, known = ZOO[name], [*COMMON_OPTIONS, *family_defaults(name)]
-        for option in options.keys() - known:
-            raise UsageError(f"{name} has no option {option!r}. {suggestion(option, known)}")
+        architecture = ZOO[name]
+        check_options(name, options)
         self.name, self.scope = name, architecture.scope
         self.options = {option: by_name(value) for option, value in options.items()}
         given = {**architecture.options, **self.options}
         self.num_classes: int = given.pop("num_classes", architecture.num_classes) or 0
         self.image_size: int = given.pop("image_size", None) or architecture.image_size
         self.in_channels: int = given.pop("in_channels", None) or architecture.in_channels
-        if min(self.num_classes, self.image_size, self.in_channels) < 0:
-            raise UsageError("num_classes, image_size and in_channels cannot be negative.")
         final_endpoint = given.pop("final_endpoint", None)
         self._assemble(
             describer(name)(self.num_classes, *architecture.variant, **given), final_endpoint

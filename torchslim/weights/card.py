@@ -38,9 +38,13 @@ class Card:
             "input_shape": list | None,
             "run": dict | None,
         }
+        members = {"labels": str, "input_shape": int}
         for name, value in content.items():
-            if not isinstance(value, kinds.get(name, ())):
-                raise CheckpointError(f"The description of {path} has a bad {name!r} entry.")
+            fits = isinstance(value, kinds.get(name, ()))
+            if not fits or (name in members and {*map(type, value or ())} - {members[name]}):
+                raise CheckpointError(
+                    f"The description of {path} has a bad {name!r} entry. Copy it again."
+                )
         card = cls(**content)
         card.options = {k: tuple(v) if isinstance(v, list) else v for k, v in card.options.items()}
         return card

@@ -6,8 +6,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from torchslim.data.preprocessing import Preprocessing, pipeline_name
-from torchslim.errors import CheckpointError, listing
+from torchslim.errors import CheckpointError, UsageError, listing
 from torchslim.io.files import PathLike
+from torchslim.nets.families import check_options
 from torchslim.nets.net import Net
 from torchslim.nets.registry import ZOO, canonical_name
 from torchslim.weights.card import CUSTOM, Card
@@ -162,7 +163,7 @@ def plan_model(
     card = source.card or Card()
     name = model_name or card.net
     found = recognise(source, name and canonical_name(name), scope)
-    options = {**found.options, **(card.options if card.net == found.net else {})}
+    options = {**found.options, **_stored_options(source, card, found.net)}
     given = {
         key: value for key, value in given.items() if value is not None or key == "num_classes"
     }
@@ -193,6 +194,16 @@ def plan_model(
         options["image_size"] = size
     assumptions = f"Preprocessing: {preprocessing} ({origin}) at {size} pixels ({size_origin})"
     return Plan(found.net, found.prefix, options | given, found.ending, preprocessing, assumptions)
+
+
+def _stored_options(source: Source, card: Card, net: str) -> dict[str, Any]:
+    options = card.options if card.net == net else {}
+    try:
+        check_options(net, {**options, "image_size": card.image_size})
+        check_options(net, options)
+    except UsageError as error:
+        raise CheckpointError(f"The description of {source.title} is wrong: {error}") from None
+    return options
 
 
 def _first_known(*candidates: tuple[Any, str]) -> tuple[Any, str]:

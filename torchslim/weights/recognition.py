@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from torchslim.errors import CheckpointError, UsageError, listing
-from torchslim.nets.net import AUX, Net, family_defaults
+from torchslim.nets.families import family_defaults
+from torchslim.nets.net import AUX, Net
 from torchslim.nets.registry import ZOO
 from torchslim.weights.anchors import Anchor, find_anchors
 from torchslim.weights.filling import Matching, match

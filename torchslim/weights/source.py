@@ -9,7 +9,7 @@ import numpy as np
 from torchslim.errors import CheckpointError, UsageError, suggestion
 from torchslim.io import Checkpoint, read_checkpoint
 from torchslim.io.checkpoint import ArrayCheckpoint
-from torchslim.io.files import PathLike
+from torchslim.io.files import PathLike, reading
 from torchslim.io.side_file import read_side_file
 from torchslim.io.v2 import V2Checkpoint
 from torchslim.weights.card import Card
@@ -40,7 +40,7 @@ class Source:
     def global_step(self) -> int:
         entry = self.arrays.entries.get("global_step")
         if entry and entry.shape in ((), (1,)) and entry.dtype.kind in "iuf":
-            return int(self.arrays["global_step"].item())
+            return int(np.nan_to_num(self.arrays["global_step"]).clip(0, 1e18).item())
         return self.card.global_step if self.card else 0
 
     def variable_names(self) -> list[str]:
@@ -49,11 +49,11 @@ class Source:
         return [name for name in plain if slot_of(name) is None]
 
     def shape(self, name: str) -> tuple[int, ...] | None:
-        entry = self.arrays.entries.get(self._stored_name(name))
+        entry = self.arrays.entries.get(self.stored_name(name))
         return entry.shape if entry and entry.dtype != object else None
 
     def read(self, name: str) -> np.ndarray:
-        return self.arrays[self._stored_name(name)]
+        return self.arrays[self.stored_name(name)]
 
     def choosing(self, weights: str) -> "Source":
         """Applies the `--weights` rule, and says what it chose."""
@@ -67,7 +67,7 @@ class Source:
             log.info("Weights: the %s (--weights=%s takes the others)", taken, other)
         return replace(self, averaged=averaged)
 
-    def _stored_name(self, name: str) -> str:
+    def stored_name(self, name: str) -> str:
         return name + AVERAGE if self.averaged and name + AVERAGE in self.arrays else name
 
 
@@ -78,6 +78,11 @@ def slot_of(name: str) -> str | None:
 
 
 def open_source(given: PathLike) -> Source:
+    with reading(given, CheckpointError):
+        return _open(given)
+
+
+def _open(given: PathLike) -> Source:
     if str(given).startswith(HUB_PREFIX):
         from torchslim.weights.foreign import fetch_from_hub
 

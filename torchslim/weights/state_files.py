@@ -1,6 +1,7 @@
 """`.pt` and `.safetensors` files: plain state dicts, with our description and checksums beside."""
 
 import pickle
+import zipfile
 from collections import OrderedDict
 from collections.abc import Mapping
 from pathlib import Path
@@ -10,13 +11,17 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
+from torchslim import limits
 from torchslim.errors import CheckpointError
 from torchslim.io import side_file
+from torchslim.io.cache import require_plausible
 from torchslim.io.crc import masked_crc
-from torchslim.io.files import atomic_write, flush_to_disk, not_a, opened, staged
+from torchslim.io.files import atomic_write, not_a, opened, staged, sync
 from torchslim.weights.card import Card
 
 _KEY = "torchslim"
+_FLOATS = torch.float64, torch.float32, torch.float16, torch.bfloat16
+_DTYPES = *_FLOATS, torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8, torch.bool
 
 
 def write_state_file(path: Path, state: Mapping[str, Tensor], card: Card) -> None:
@@ -28,8 +33,7 @@ def write_state_file(path: Path, state: Mapping[str, Tensor], card: Card) -> Non
                 safetensors.torch.save_file(tensors, partial, {"format": "pt", _KEY: description})
             except safetensors.SafetensorError as error:
                 raise OSError(str(error)) from error
-            with partial.open("r+b") as written:
-                flush_to_disk(written)
+            sync(partial)
         return
     # `load_state_dict` ignores unknown metadata, and `weights_only` loading keeps it.
     metadata = {**getattr(state, "_metadata", {}), _KEY: {"description": description}}
@@ -45,11 +49,12 @@ def read_state_file(path: Path) -> tuple[dict[str, Tensor], Card | None]:
     with opened(path, CheckpointError):
         read = _read_safetensors if path.suffix.lower() == ".safetensors" else _read_pickle
         state, description = read(path)
+    _check_structure(state, path)
     if description is None:
         return state, None
     content = side_file.decode(description, path)
     expected, actual = content.pop("checksums", {}), _checksums(state)
-    for key in expected | actual:
+    for key in (expected := expected if isinstance(expected, dict) else {}) | actual:
         if expected.get(key) != actual.get(key):
             raise CheckpointError(
                 f"{path} is damaged: the checksum of {key} is wrong. Copy it again or, if you "
@@ -58,18 +63,56 @@ def read_state_file(path: Path) -> tuple[dict[str, Tensor], Card | None]:
     return state, Card.from_json(content, path)
 
 
+def _check_structure(state: Mapping[str, Tensor], path: Path) -> None:
+    if not 0 < len(state) <= limits.TENSORS:
+        raise CheckpointError(
+            f"{path} must hold 1 to {limits.TENSORS:,} tensors, not {len(state)}."
+        )
+    for key, tensor in state.items():
+        dense = tensor.layout == torch.strided and tensor.is_cpu and not tensor.is_nested
+        # A stride of zero lets a few bytes stand for any number of values.
+        backed = dense and tensor.nbytes <= tensor.untyped_storage().nbytes()
+        if not (backed and tensor.dtype in _DTYPES and tensor.ndim <= limits.TENSOR_RANK):
+            raise CheckpointError(
+                f"{key} in {path} is not a dense tensor of plain numbers. Save the state dict of a "
+                "model that is neither quantised nor sparse."
+            )
+
+
 def _read_safetensors(path: Path) -> tuple[dict[str, Tensor], str | None]:
     try:
         with safetensors.safe_open(path, "pt") as file:
             keys, metadata = file.keys(), file.metadata() or {}
-            return {key: file.get_tensor(key) for key in keys}, metadata.get(_KEY)
-    except safetensors.SafetensorError as error:
+            state = {key: file.get_tensor(key) for key in keys}
+    except (safetensors.SafetensorError, RuntimeError) as error:
         raise CheckpointError(not_a("a safetensors file", path)) from error
+    # The header has no checksum, so one changed letter could pass our file off as a plain one.
+    if _KEY not in metadata:
+        with path.open("rb") as file:
+            if rb"\"checksums\"" in file.read(int.from_bytes(file.read(8), "little")):
+                raise CheckpointError(not_a("a safetensors file", path))
+    return state, metadata.get(_KEY)
+
+
+def _check_zip(path: Path) -> None:
+    """`torch.load` believes the stated sizes, and ignores the checksums."""
+    with zipfile.ZipFile(path) as archive:
+        members = archive.infolist()
+        total = sum(member.file_size for member in members)
+        require_plausible(total, path, CheckpointError, path.stat().st_size)
+        for member in members:
+            with archive.open(member) as file:
+                while member.CRC and file.read(1 << 22):  # Zero if it was saved without.
+                    pass
 
 
 def _read_pickle(path: Path) -> tuple[dict[str, Tensor], str | None]:
     try:
+        if zipfile.is_zipfile(path):
+            _check_zip(path)
         state: Any = torch.load(path, "cpu", weights_only=True)
+    except CheckpointError:
+        raise
     except Exception as error:  # Damaged pickles raise almost anything.
         if isinstance(error, pickle.UnpicklingError) and "GLOBAL" in str(error):
             raise CheckpointError(
@@ -84,7 +127,10 @@ def _read_pickle(path: Path) -> tuple[dict[str, Tensor], str | None]:
         isinstance(key, str) and isinstance(value, Tensor) for key, value in state.items()
     ):
         raise CheckpointError(f"{path} is not a state dict. Save model.state_dict() instead.")
-    return state, getattr(state, "_metadata", {}).get(_KEY, {}).get("description")
+    match getattr(state, "_metadata", None):
+        case {"torchslim": {"description": str(description)}}:
+            return state, description
+    return state, None
 
 
 def _checksums(state: Mapping[str, Tensor]) -> dict[str, int]:

@@ -1,6 +1,6 @@
 """Boxes in Pascal VOC's XML and in the YAML of the Bosch Small Traffic Lights set."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from xml.etree import ElementTree
 
@@ -13,6 +13,8 @@ from torchslim.data.splits import UNSPLIT
 from torchslim.data.tables import content_lines
 from torchslim.errors import DataError
 from torchslim.io.files import opened, read_text
+
+_DEEPEST_YAML = 16
 
 
 def read_voc_folder(folder: Path, entries: Sequence[Path]) -> list[Item]:
@@ -71,7 +73,9 @@ def read_bosch(file: Path) -> list[Item]:
     try:
         # The base loader builds only strings, lists and dicts, and keeps the label `off` a word.
         loader = yaml.CBaseLoader if yaml.__with_libyaml__ else yaml.BaseLoader
-        entries = yaml.load(read_text(file, DataError), loader)
+        text = read_text(file, DataError)
+        _require_plain_yaml(yaml.parse(text, loader))
+        entries = yaml.load(text, loader)
         return [
             Item(find(entry["path"]), None, tuple(map(_bosch_box, entry.get("boxes") or ())))
             for entry in entries
@@ -81,6 +85,16 @@ def read_bosch(file: Path) -> list[Item]:
             f"{file} is not a list of `path` and `boxes`, each with label, x_min, y_min, x_max "
             f"and y_max: {error}"
         ) from error
+
+
+def _require_plain_yaml(events: Iterable[yaml.Event]) -> None:
+    """Deep nesting overflows libyaml's stack, and aliases multiply a small file's boxes."""
+    depth = 0
+    for event in events:
+        depth += isinstance(event, yaml.CollectionStartEvent)
+        depth -= isinstance(event, yaml.CollectionEndEvent)
+        if depth > _DEEPEST_YAML or isinstance(event, yaml.AliasEvent):
+            raise ValueError("it nests too deeply, or has an alias.")
 
 
 def _bosch_box(box: dict[str, str]) -> Box:

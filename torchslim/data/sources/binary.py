@@ -9,12 +9,12 @@ from pathlib import Path
 
 import numpy as np
 
+from torchslim import limits
 from torchslim.data.sources.items import Item
 from torchslim.data.splits import UNSPLIT, split_in
 from torchslim.errors import DataError
-from torchslim.io.files import not_a, opened
+from torchslim.io.files import not_a, opened, read_whole
 
-_MAX_BYTES = 1 << 32
 _IDX_IMAGES = re.compile(r"(.*)images([-.])idx3-ubyte(\.gz)?")
 _CIFAR_BATCH = re.compile(r"(data_batch_\d+|test_batch)(\.bin)?")
 _CIFAR_NAMES = "airplane automobile bird cat deer dog frog horse ship truck".split()  # noqa: SIM905
@@ -44,12 +44,11 @@ def _read_idx(path: Path, rank: int) -> np.ndarray:
             header = file.read(4 + 4 * rank)
             if len(header) == 4 + 4 * rank and header[:4] == bytes([0, 0, 8, rank]):
                 shape = np.frombuffer(header, ">u4")[1:].tolist()
+                most = min(math.prod(shape), limits.unpacked_bytes(path.stat().st_size))
                 data = bytearray()
-                while len(data) <= min(math.prod(shape), _MAX_BYTES) and (
-                    more := file.read(1 << 22)
-                ):
+                while len(data) <= most and (more := file.read(1 << 22)):
                     data += more
-                if len(data) == math.prod(shape):
+                if len(data) == math.prod(shape) > 0:
                     return np.frombuffer(data, np.uint8).reshape(shape)
     except (EOFError, zlib.error):
         pass
@@ -65,8 +64,7 @@ def read_cifar10(entries: Sequence[Path]) -> list[Item]:
             raise DataError(
                 f"{path} is a pickle, which could run code. Use CIFAR's binary version."
             )
-        with opened(path, DataError) as file:
-            data = file.read()
+        data = read_whole(path, DataError)
         rows = np.frombuffer(data, _CIFAR_ROW, len(data) // _CIFAR_ROW.itemsize)
         if not len(rows) or rows.nbytes != len(data) or rows["label"].max() > 9:
             raise DataError(not_a("a CIFAR-10 batch", path))

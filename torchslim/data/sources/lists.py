@@ -4,7 +4,7 @@ import math
 import re
 from pathlib import Path
 
-from torchslim.data.dataset import MAX_CLASSES
+from torchslim import limits
 from torchslim.data.images import SUFFIXES
 from torchslim.data.sources.items import Box, ImageFinder, Item, Label
 from torchslim.data.splits import UNSPLIT, WORDS
@@ -78,7 +78,7 @@ class _Columns:
         if re.fullmatch(r"-\d+|\d+[.,]\d*[1-9]\d*", text):
             raise ValueError("has a label that is neither a class id nor a name")
         whole = re.fullmatch(r"(\d+)([.,]0*)?", text)
-        return int(whole[1]) if whole and int(whole[1]) < MAX_CLASSES else text
+        return int(whole[1]) if whole and int(whole[1]) < limits.CLASSES else text
 
     def split(self, row: Row) -> str:
         text = UNSPLIT if self._split is None else _cell(row, self._split).lower()
