@@ -5,6 +5,7 @@ Each new kind of failure is printed, and its input is kept in the folder that is
 
 import logging
 import os
+import random
 import resource
 import sys
 import tempfile
@@ -28,6 +29,13 @@ def keep(kind, data):
     if kind not in findings:
         findings.add(kind)
         print(f"FINDING {fuzzing.put(f'findings/{len(findings)}', data)}: {kind}", flush=True)
+
+
+def mutate(data, most, number):
+    """A third of the time it goes back to a seed, since most of the corpus is broken early on."""
+    chance = random.Random(number)
+    data = chance.choice(seeds) if chance.random() < 1 / 3 else data
+    return (fuzzing.changed(data, chance) if number % 2 else atheris.Mutate(data, most))[:most]
 
 
 def try_one(data):
@@ -55,12 +63,12 @@ print(Path.cwd(), flush=True)
 logging.disable()
 warnings.simplefilter("ignore")
 with fuzzing.without_checksums():
-    for number, seed in enumerate(target.seeds()):
+    for number, seed in enumerate(seeds := target.seeds()):
         fuzzing.put(f"corpus/{number}", seed)
         target.read(seed)
     mapped = int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize()
     resource.setrlimit(resource.RLIMIT_AS, (mapped + MORE_MEMORY,) * 2)
     deadline = time.process_time() + seconds
-    flags = "-seed=1", "-timeout=120", "-rss_limit_mb=0", "-max_len=8192", "-verbosity=0"
-    atheris.Setup([sys.argv[0], "corpus", *flags], try_one)
+    flags = "-seed=1", "-timeout=120", "-rss_limit_mb=0", "-max_len=8192", "-len_control=0"
+    atheris.Setup([sys.argv[0], "corpus", *flags], try_one, custom_mutator=mutate)
     atheris.Fuzz()

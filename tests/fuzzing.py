@@ -9,6 +9,7 @@ import gzip
 import io
 import json
 import os
+import re
 import shutil
 import struct
 import tarfile
@@ -43,6 +44,25 @@ ARRAYS = {
 }
 HALVES = ((0, 1), (0, -1)), ((1, 1), (0, -1))
 IMAGE = picture(0, 8, 8)
+
+TOKEN = re.compile(rb'"[^"\n]*"|-?[\d.]+|\w+|\[[^][]*\]|\{[^{}]*\}')
+ODD_TOKENS = [
+    *b'null true -1 0 1.5 1e999 NaN 99999999999999999999 "" "x" [] [1] [[1,2]] {} {"a":1}'.split(),
+    *(b"9" * 5000, b"[" * 2000, b"a" * 300, b"\0", "²٣".encode(), b'"\\ud800"', b"nan", b"../x"),
+]
+
+
+def changed(data, random):
+    """Keeps most of the structure: a byte is replaced, or in text, a value."""
+    tokens = list(TOKEN.finditer(data)) if data[1:40].isascii() and b"\0" not in data[1:40] else []
+    if tokens and random.random() < 0.7:
+        start, end = random.choice(tokens).span()
+        return data[:start] + random.choice([*ODD_TOKENS, random.choice(tokens)[0]]) + data[end:]
+    at = random.randrange(max(len(data), 1))
+    byte = random.choice(
+        [0, 1, 0x7F, 0x80, 0xFF, random.randrange(256), sum(data[at : at + 1]) ^ 1]
+    )
+    return data[:at] + bytes([byte]) + data[at + 1 :]
 
 
 class Target(NamedTuple):
@@ -158,12 +178,14 @@ def record_seeds():
         {"img": (np.float32(raw[:2] / 255).tobytes(), "byte"), "image/shape": ([2, 8, 3], "int")},
         {"image/encoded": png, "image/object/class/label": (1, "int"), **boxes},
     ]
-    plain = [frame(serialize_example(example)) * 2 for example in examples]
-    return [*plain, gzip.compress(plain[0], mtime=0), zlib.compress(plain[1])]
+    payloads = [serialize_example(example) for example in examples]
+    plain = [frame(payload) * 2 for payload in payloads]
+    return [*payloads, plain[0], gzip.compress(plain[0], mtime=0), zlib.compress(plain[1])]
 
 
 def read_records(data):
-    path = put("records/train.tfrecord", data)
+    """A bare Example is framed first, so that it may change its length."""
+    path = put("records/train.tfrecord", frame(data) * 2 if data.startswith(b"\n") else data)
     with suppress(TorchslimError):
         open_dataset(path, skip_bad_records=True)
     dataset = open_dataset(path)
@@ -287,7 +309,7 @@ def state_dict_seeds():
     model = torchslim.create_model("lenet", final_endpoint="conv1")
     seeds = [b"\1" + torchslim.save(model, "ours.safetensors").read_bytes()]
     seeds.append(b"\0" + torchslim.save(model, "ours.pt").read_bytes())
-    small = {"conv1.weight": torch.ones(2, 1, 1, 1), "features.0.bias": torch.ones(2).half()}
+    small = {"conv1.weight": torch.ones(2, 1, 1, 1), "conv1.bias": torch.ones(2).half()}
     torch.save(small, "old.pt", _use_new_zipfile_serialization=False)
     return [*seeds, b"\0" + Path("old.pt").read_bytes()]
 

@@ -3,7 +3,6 @@
 import functools
 import importlib
 import os
-import sys
 from contextlib import contextmanager
 
 os.environ["TF_USE_LEGACY_KERAS"] = "1"
@@ -11,6 +10,8 @@ os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 
 import numpy as np
 import tensorflow as tf
+
+from torchslim.export import packages
 
 tf1 = tf.compat.v1
 tf.config.set_visible_devices([], "GPU")
@@ -21,10 +22,8 @@ tf.get_logger().setLevel("ERROR")
 def slim():
     from tensorflow.python.ops import control_flow_ops
 
-    for name in "legacy_tf_layers", "legacy_tf_layers.normalization":
-        sys.modules[f"tf_keras.{name}"] = importlib.import_module(f"tf_keras.src.{name}")
-    control_flow_ops.case, control_flow_ops.cond = tf1.case, tf1.cond
-    return importlib.import_module("tf_slim")
+    control_flow_ops.case, control_flow_ops.cond = tf1.case, tf1.cond  # For its example decoder.
+    return packages.tf_slim()
 
 
 @contextmanager

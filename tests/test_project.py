@@ -11,7 +11,7 @@ from torchslim.cli import run
 from torchslim.cli.flags import Flags
 
 ROOT = Path(__file__).parent.parent
-LAYERS = ["io", "nets", "fast", "data", "weights", "train", "cli"]
+LAYERS = ["io", "nets", "fast", "data", "weights", "train", "export", "cli"]
 
 
 def blocks(page, language):

@@ -6,10 +6,19 @@ The names below are imported on first use, so `import torchslim` does not import
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from torchslim.errors import CheckpointError, DataError, TorchslimError, TrainingError, UsageError
+from torchslim.errors import (
+    CheckpointError,
+    DataError,
+    ExportError,
+    TorchslimError,
+    TrainingError,
+    UsageError,
+)
 
 if TYPE_CHECKING:
     from torchslim import data, io, nets, train
+    from torchslim.export.exporting import export_model
+    from torchslim.export.verifying import verify
     from torchslim.fast.inference import optimize
     from torchslim.nets.registry import list_models
     from torchslim.train.evaluation import evaluate
@@ -24,6 +33,7 @@ __version__ = "0.1.0"
 __all__ = [
     "CheckpointError",
     "DataError",
+    "ExportError",
     "TorchslimError",
     "TrainingError",
     "UsageError",
@@ -31,6 +41,7 @@ __all__ = [
     "create_model",
     "data",
     "evaluate",
+    "export_model",
     "fit",
     "io",
     "list_models",
@@ -40,18 +51,21 @@ __all__ = [
     "restore",
     "save",
     "train",
+    "verify",
 ]
 
 _HOMES = {
     "convert": "weights.converting",
     "create_model": "weights.loading",
     "evaluate": "train.evaluation",
+    "export_model": "export.exporting",
     "fit": "train.launch",
     "list_models": "nets.registry",
     "load": "weights.loading",
     "optimize": "fast.inference",
     "restore": "weights.restoring",
     "save": "weights.saving",
+    "verify": "export.verifying",
 }
 
 

@@ -24,6 +24,10 @@ class TrainingError(TorchslimError):
     """A run cannot start or cannot go on."""
 
 
+class ExportError(TorchslimError):
+    """Another runtime's answers are not PyTorch's."""
+
+
 def listing(items: Iterable[object], limit: int = 8, separator: str = ", ") -> str:
     """The first few items, and how many more there are."""
     words = [str(item) for item in items]

@@ -1,6 +1,7 @@
 """The most that a file may ask for. Each is well above real use; docs/formats.md lists them."""
 
 RECORD_BYTES = 1 << 30  # Also of an image file and of a text file.
+LINE_LENGTH = 10_000  # In a list or a labels file.
 IMAGE_PIXELS = 150_000_000
 CLASSES = 1_000_000
 

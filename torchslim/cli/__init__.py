@@ -9,7 +9,17 @@ import sys
 from collections.abc import Sequence
 
 from torchslim import __version__
-from torchslim.cli import convert, dataset, evaluate, inspect, models, predict, training
+from torchslim.cli import (
+    convert,
+    dataset,
+    evaluate,
+    export,
+    inspect,
+    models,
+    predict,
+    training,
+    verify,
+)
 from torchslim.errors import TorchslimError, UsageError, suggestion
 from torchslim.notices import printable, showing_notices
 
@@ -18,6 +28,8 @@ COMMANDS = {
     "eval": evaluate,
     "predict": predict,
     "convert": convert,
+    "export": export,
+    "verify": verify,
     "dataset": dataset,
     "inspect": inspect,
     "models": models,

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from torchslim.cli.flags import Flags
-from torchslim.cli.printing import show, show_table
+from torchslim.cli.printing import show, show_facts, show_table
 from torchslim.errors import CheckpointError, listing
 from torchslim.io.locate import looks_like_checkpoint
 from torchslim.nets.registry import ZOO
@@ -71,9 +71,7 @@ def _describe_checkpoint(source: Source, settings: InspectSettings) -> None:
         "Optimizer slots": listing(f"{kind} ({count})" for kind, count in slots.items()),
         "Moving averages": "yes, and taken by default" if source.has_averages else "no",
     }
-    for title, fact in facts.items():
-        if fact:
-            show(f"{title + ':':<17}{fact}")
+    show_facts(list(facts.items()))
     if settings.variables:
         show()
         rows = ([name, str(entry.dtype), str(list(entry.shape))] for name, entry in entries.items())

@@ -11,7 +11,8 @@ from torchslim.data.opening import DataSource
 from torchslim.data.record_dataset import RecordDataset
 from torchslim.data.sheets import contact_sheet, label_text
 from torchslim.errors import DataError, listing, plural
-from torchslim.io.files import atomic_write, spare_inputs
+from torchslim.io.files import atomic_write
+from torchslim.io.locate import spare_inputs
 from torchslim.nets.registry import ZOO, canonical_name
 from torchslim.options import DataOptions
 

@@ -1,51 +1,77 @@
-"""Print the top classes of image files."""
+"""Print or save the top classes, or the features, of images."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
 
 from torchslim.cli.flags import Flags
 from torchslim.cli.printing import show, show_json
-from torchslim.errors import UsageError
-from torchslim.options import Options, option
-from torchslim.train.settings import ModelSettings
+from torchslim.errors import DataError, UsageError, listing, plural
+from torchslim.io.locate import spare_inputs
+from torchslim.notices import one_line
+from torchslim.options import DataOptions
+from torchslim.train.settings import PredictSettings
 
-
-@dataclass(frozen=True, kw_only=True)
-class _Predicting(Options):
-    """Predicting"""
-
-    labels: str | None = option(None, "a labels.txt (default: the checkpoint's, or ImageNet's)")
-    top_k: int = option(5, "classes an image", at_least=1)
-    batch_size: int = option(16, "images at a time", at_least=1)
-    clone_on_cpu: bool = option(False, "use the CPU even if there is a GPU")
-    json: bool = option(False, "print one JSON object a line")
-
-
-@dataclass(frozen=True, kw_only=True)
-class _Settings(_Predicting, ModelSettings):
-    pass
+_FOR_CLASSES, _FOR_FEATURES = (".csv", ".json", ".jsonl"), (".npy", ".safetensors")
 
 
 def run(argv: Sequence[str]) -> None:
-    flags = Flags("predict --ckpt CHECKPOINT FILE... [flags]", __doc__, argv)
-    flags.add_argument("files", nargs="+", metavar="FILE", help="images")
-    flags.add_settings(_Settings)
+    flags = Flags("predict --ckpt CHECKPOINT PATH... [flags]", __doc__, argv)
+    flags.add_argument("paths", nargs="*", metavar="PATH", help="images, folders or TFRecords")
+    flags.add_settings(PredictSettings)
+    flags.add_flag(flags, "data", str, "another way to give a PATH", ["dataset_dir"])
     given = flags.parse()
-    files, s = given.pop("files"), _Settings.from_keywords(**given)
-    if not s.ckpt:
-        raise UsageError("Give the model with --ckpt.")
+    paths = [*given.pop("paths", []), *filter(None, [given.pop("data", None)])]
+    s = PredictSettings.from_keywords(**given)
+    if not (s.ckpt and paths):
+        raise UsageError("Give the model with --ckpt, and some images, folders or TFRecords.")
+    target = _target(s)
 
+    from torchslim.data.unlabelled import every_image
+    from torchslim.train import prediction, prediction_files, reports
     from torchslim.train.evaluation import load_model
-    from torchslim.train.prediction import class_names, predict
 
-    model = load_model(s)
-    names = class_names(model, s.labels)
-    for result in predict(model, files, names, s.top_k, s.batch_size, s.clone_on_cpu):
-        if s.json:
-            show_json(result)
-            continue
-        show(result["file"])
-        for number, label, share in zip(
-            *(result[key] for key in ("ids", "labels", "probabilities")), strict=True
-        ):
-            show(f"  {share:7.2%}  {number:>4}  {label}")
+    datasets = every_image(paths, DataOptions(**s.only(DataOptions)), s.dataset_split_name)
+    if not (count := sum(map(len, datasets))):
+        raise DataError("None of the images can be read.")
+    if target:
+        spare_inputs(target, s.ckpt, s.labels, *paths)
+        spare_inputs(prediction_files.names_path(target), s.labels, *paths)
+    model = load_model(s, final_endpoint=s.end_point)
+    if target and s.end_point:
+        shape = prediction_files.write_features(
+            target, prediction.outputs(model, datasets, s), count
+        )
+        rows = prediction_files.names_path(target)
+        show(f"Wrote {target}, shaped {list(shape)}; {rows} names its rows")
+        return
+    predictions = prediction.top_classes(model, datasets, s)
+    if target:
+        prediction_files.write_predictions(target, predictions)
+        show(f"Wrote {target}: {plural(count, 'image')}")
+    elif s.csv:
+        for line in reports.csv_lines(prediction_files.as_rows(predictions)):
+            show(line.rstrip("\r\n"))
+    else:
+        for each in predictions:
+            (show_json if s.json else _show_classes)(each)
+
+
+def _target(s: PredictSettings) -> Path | None:
+    target = Path(s.output).expanduser() if s.output else None
+    suffixes = _FOR_FEATURES if s.end_point else _FOR_CLASSES
+    if (target or s.end_point) and (target or Path()).suffix.lower() not in suffixes:
+        what = "--end_point saves features" if s.end_point else "Classes are written"
+        raise UsageError(
+            f"{what} to an --output that ends in {listing(suffixes, separator=' or ')}."
+        )
+    if s.json and s.csv:
+        raise UsageError("Choose one of --json and --csv.")
+    return target
+
+
+def _show_classes(result: dict[str, Any]) -> None:
+    show(one_line(result["file"]))
+    columns = result["ids"], result["labels"], result["probabilities"]
+    for number, label, share in zip(*columns, strict=True):
+        show(f"  {share:7.2%}  {number:>4}  {one_line(label)}")

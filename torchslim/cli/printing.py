@@ -17,6 +17,14 @@ def show_json(value: Any) -> None:
     show(json.dumps(value))
 
 
+def show_facts(facts: Sequence[tuple[str, Any]]) -> None:
+    """One a line, without those that are empty."""
+    width = max(len(title) for title, _ in facts) + 2
+    for title, fact in facts:
+        if fact:
+            show(f"{title + ':':<{width}}{one_line(fact)}")
+
+
 def show_table(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
     """Text is aligned left and numbers right."""
     body = [list(row) for row in rows]

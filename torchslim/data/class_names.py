@@ -10,14 +10,14 @@ import numpy as np
 
 from torchslim import limits
 from torchslim.data.shards import visible
-from torchslim.data.tables import content_lines, plain
+from torchslim.data.tables import content_lines, plain, require_short
 from torchslim.errors import DataError, listing
 from torchslim.io.files import not_a, read_text
 
 BACKGROUND = "", "background", "dummy", "unused"
 
-_ID_FIRST = re.compile(r"\"?(\d+)\"?(?:\s*[:,;|=\t]\s*|\s+)(.+)")
-_ID_LAST = re.compile(r"(.+?)\s*[:,;|=\t]\s*\"?(\d+)\"?")
+_ID_FIRST = re.compile(r"\"?(\d{1,18})\"?(?:\s*[:,;|=\t]\s*|\s+)(.+)")
+_ID_LAST = re.compile(r"(.+?)\s*[:,;|=\t]\s*\"?(\d{1,18})\"?")
 _HEADING = re.compile(r"(class|label|category)?(s|es)?(name)?s?")
 
 
@@ -37,6 +37,7 @@ def read_labels_file(path: Path) -> dict[int, str] | list[str]:
         return _read_label_map(path)
     lines = [(number, line.strip().rstrip(",;\t")) for number, line in content_lines(path)]
     lines = [(number, line) for number, line in lines if not line.startswith("#")]
+    require_short(path, lines)
     if not lines:
         raise DataError(f"{path} is empty. Copy it again, or remove it.")
     for pattern, id_group in (_ID_FIRST, 1), (_ID_LAST, 2):
@@ -141,7 +142,9 @@ def _numbered(
 def _read_label_map(path: Path) -> dict[int, str]:
     names = {}
     for item in re.split(r"\bitem\s*:?\s*\{", read_text(path, DataError))[1:]:
-        texts = {m[0]: m[2] for m in re.findall(r"(\w*name)\s*:\s*(['\"])((?:\\.|.)*?)\2", item)}
+        texts = {
+            m[0]: m[2] for m in re.findall(r"\b(\w*name)\s*:\s*(['\"])((?:\\.|[^\\\n])*?)\2", item)
+        }
         label = re.search(r"(?<!['\"\w])id\s*:\s*(\d{1,6})\b", item)
         if not label or "name" not in texts:
             raise DataError(f"An item in {path} has no id or no name.")
@@ -163,8 +166,10 @@ def _tfds_names(folder: Path, label_key: str) -> list[str] | None:
         feature = (top.get("featuresDict") or top["content"]).get("features", top.get("content"))
         label = feature[label_key].get("classLabel") or feature[label_key]["content"]
         count = int(label.get("numClasses") or label.get("num_classes") or 0)
-        return label.get("names") or [""] * min(count, limits.CLASSES)
+        return [*map(str, label.get("names") or [""] * min(count, limits.CLASSES))]
     except (KeyError, TypeError, AttributeError):
         return None
-    except ValueError as error:
-        raise DataError(f"{folder / 'features.json'} is damaged: {error}.") from error
+    except (ValueError, OverflowError, RecursionError) as error:
+        raise DataError(
+            f"{folder / 'features.json'} is damaged: {error}. Copy it again."
+        ) from error

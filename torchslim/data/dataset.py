@@ -83,6 +83,7 @@ class ImageDataset(torch.utils.data.Dataset):
 
     @property
     def num_classes(self) -> int:
+        """Of the labels that occur, or of the class names if there are more."""
         counted = int(self.counted_labels().max(initial=NO_LABEL)) + 1
         return max(counted, len(self.class_names or ())) - self.labels_offset
 
@@ -120,6 +121,7 @@ class ImageDataset(torch.utils.data.Dataset):
         transform: Callable[[Any], Any] | None,
         rng: np.random.Generator | None = None,
     ) -> Any:
+        """The sample's image, in the form that `transform` takes, put through it."""
         if isinstance(transform, Preprocessing):
             return transform(sample.pixels, sample.boxes, rng)
         image: Any = sample.pixels
@@ -141,11 +143,13 @@ class ImageDataset(torch.utils.data.Dataset):
         return {index: fault for index, fault in enumerate(faults) if fault}
 
     def drop_bad_items(self) -> None:
+        """Leaves out what `find_bad_items` finds, and notes it in `skipped`."""
         bad = self.find_bad_items()
         self.skipped += bad.values()
         self.rows = np.delete(self.rows, list(bad))
 
     def report_skipped(self) -> None:
+        """Logs the first few of `skipped`."""
         if self.skipped:
             faults = listing(self.skipped, 5, "\n  ")
             log.warning("Skipped %d bad in %s:\n  %s", len(self.skipped), self.split, faults)

@@ -62,14 +62,14 @@ def boxes_of(features: Features) -> tuple[np.ndarray, np.ndarray]:
     return boxes, np.array(labels, np.int64)
 
 
-def infer_layout(samples: Sequence[Features], options: DataOptions) -> Layout:
+def infer_layout(samples: Sequence[Features], options: DataOptions, labelled: bool) -> Layout:
     first = samples[0]
     for flag, key in ("--image_key", options.image_key), ("--label_key", options.label_key):
         if key is not None and key not in first:
             raise DataError(f"{flag}={key} is not in the records. {_keys_found(first)}")
     image_key = options.image_key or _image_key(first)
-    has_boxes = any(BOX_KEYS[0] in features for features in samples)
-    label_key = options.label_key or _label_key(first, image_key, has_boxes)
+    has_boxes = (labelled or options.crop_boxes) and any(BOX_KEYS[0] in each for each in samples)
+    label_key = options.label_key or _label_key(first, image_key, has_boxes) if labelled else None
     raw = None if _is_encoded(samples, image_key) else infer_raw_pixels(samples, image_key, options)
     return Layout(tuple(sorted(first)), image_key, label_key, raw, has_boxes)
 

@@ -90,14 +90,15 @@ class DataSource:
         )
         raise DataError(f"{problem} {self.path}. Check the path.")
 
-    def open(self, wanted: str | None) -> ImageDataset:
+    def open(self, wanted: str | None, labelled: bool = True) -> ImageDataset:
+        """Records that are opened only for their images need no label, or no clear one."""
         alone = len(self.splits) == 1 and not self.path.is_dir()
         split = self.splits[0] if alone else choose_split(self.splits, wanted, self.path)
         dataset: ImageDataset
         if self._records:
             with reading(self.path, DataError):
-                dataset = self._open_records(split)
-                dataset.class_names = self._names_of(dataset)
+                dataset = self._open_records(split, labelled)
+                dataset.class_names = self._names_of(dataset) if labelled else None
         else:
             dataset = FileDataset(self._items[split], split, self._options)
             dataset.class_names = self._class_names
@@ -107,11 +108,11 @@ class DataSource:
             raise DataError(f"The {split} split of {self.path} has no usable images.")
         return dataset
 
-    def _open_records(self, split: str) -> RecordDataset:
+    def _open_records(self, split: str, labelled: bool = True) -> RecordDataset:
         files = self._records[split]
         if self.path.is_dir():
             shards.require_one_complete_set(files, split)
-        return RecordDataset(files, split, self._options)
+        return RecordDataset(files, split, self._options, labelled)
 
     def _names_of(self, dataset: RecordDataset) -> list[str] | None:
         def training_labels() -> np.ndarray:

@@ -15,10 +15,17 @@ from torchslim.data.images import Picture, to_pixels
 from torchslim.errors import DataError, UsageError, suggestion
 from torchslim.nets.registry import ZOO, canonical_name
 
-PIPELINES = "inception", "vgg", "cifarnet", "lenet", "torchvision"
+_RANGES = {
+    "inception": "-1 to 1: pixel / 127.5 - 1",
+    "vgg": "-123.68 to 151.06: pixel - (123.68, 116.78, 103.94)",
+    "cifarnet": "about -3 to 3: each image scaled to mean 0 and variance 1",
+    "lenet": "-1 to 1: (pixel - 128) / 128",
+    "torchvision": "-2.12 to 2.64: (pixel / 255 - (0.485, 0.456, 0.406)) / (0.229, 0.224, 0.225)",
+}
+PIPELINES = tuple(_RANGES)
 VGG_MEANS = np.array([123.68, 116.78, 103.94], np.float32)[:, None, None]
-_IMAGENET_MEANS = np.array([0.485, 0.456, 0.406])[:, None, None]
-_IMAGENET_DEVIATIONS = np.array([0.229, 0.224, 0.225])[:, None, None]
+IMAGENET_MEANS = np.array([0.485, 0.456, 0.406])[:, None, None]
+IMAGENET_DEVIATIONS = np.array([0.229, 0.224, 0.225])[:, None, None]
 
 Rng = np.random.Generator | None  # None in evaluation.
 
@@ -60,6 +67,13 @@ class Preprocessing:
                 f"{self.name} preprocessing subtracts three colour means, so it cannot make "
                 f"{self.channels}-channel images. Pass --preprocessing_name=inception."
             )
+
+    @property
+    def value_range(self) -> str:
+        """What the net's input holds, in words."""
+        return ("grey, " if self.channels == 1 else "RGB, " * (self.channels == 3)) + _RANGES[
+            self.name
+        ]
 
     def __call__(
         self, image: Picture, boxes: np.ndarray | None = None, rng: Rng = None
@@ -131,7 +145,7 @@ class Preprocessing:
             planes = resize.resize(
                 planes[:, rows, columns], (self.size, self.size), mirror=flips(rng)
             )
-        return (planes / 255 - _IMAGENET_MEANS) / _IMAGENET_DEVIATIONS
+        return (planes / 255 - IMAGENET_MEANS) / IMAGENET_DEVIATIONS
 
     def _cifarnet(self, planes: np.ndarray, rng: Rng) -> np.ndarray:
         planes = self._greyed(planes).astype(np.float32)

@@ -27,10 +27,12 @@ _SAMPLE_COUNT, _SAMPLE_BYTES = 128, 1 << 24
 class RecordDataset(ImageDataset):
     """Holds no open file, so that it works in workers under both fork and spawn."""
 
-    def __init__(self, files: Sequence[Path], split: str, options: DataOptions) -> None:
+    def __init__(
+        self, files: Sequence[Path], split: str, options: DataOptions, labelled: bool = True
+    ) -> None:
         self.files, self.split = list(files), split
         self._plain = [plain_records(f.absolute(), options.skip_bad_records) for f in files]
-        self.features = self._infer_layout(options)
+        self.features = self._infer_layout(options, labelled)
         if options.crop_boxes and not self.features.has_boxes:
             raise DataError(f"{files[0]} has no boxes to crop. Leave out --crop_boxes.")
         self.is_detection = (
@@ -52,7 +54,7 @@ class RecordDataset(ImageDataset):
         self.rows["label"] = np.array([ids[name_key(name)] for name in own])[self.labels]
         return [*names, *others.values()]
 
-    def _infer_layout(self, options: DataOptions) -> Layout:
+    def _infer_layout(self, options: DataOptions, labelled: bool) -> Layout:
         samples: list[Features] = []
         faults, size = [], 0
         spread = self._plain[:: max(len(self._plain) // 4, 1)]
@@ -70,7 +72,7 @@ class RecordDataset(ImageDataset):
         if not samples:
             raise DataError(f"{self.files[0]} holds no tf.train.Example records.")
         try:
-            return infer_layout(samples, options)
+            return infer_layout(samples, options, labelled)
         except BadRecord as fault:
             raise DataError(
                 f"Cannot use a record of {self.files[0]}: {fault}. {SKIP_HINT}"

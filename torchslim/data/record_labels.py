@@ -1,5 +1,6 @@
 """Reads labels in the forms that people store them: a number, a one-hot row, a name, raw bytes."""
 
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -32,7 +33,7 @@ def checked_label(value: float, key: str) -> int:
 def resolve_bytes(distinct: Sequence[bytes], key: str) -> tuple[list[int], dict[int, str]]:
     """The label that each distinct value stands for, and the class names if they are names."""
     texts = [value.decode(errors="replace") for value in distinct]
-    if all(text.isascii() and text.isdigit() and int(text) < limits.CLASSES for text in texts):
+    if all(re.fullmatch("[0-9]{1,18}", text) and int(text) < limits.CLASSES for text in texts):
         return [int(text) for text in texts], {}
     if len(set(map(len, distinct))) == 1 and not all(text.isprintable() for text in texts):
         for dtype in map(np.dtype, ("float64", "int64", "float32", "int32", "uint8")):

@@ -2,10 +2,11 @@
 
 import csv
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
+from torchslim import limits
 from torchslim.errors import DataError
 from torchslim.io.files import read_text
 
@@ -34,6 +35,15 @@ def content_lines(path: Path) -> list[tuple[int, str]]:
     return [(number, line) for number, line in lines if line.strip(_SEPARATORS + ' "\x1a\xa0')]
 
 
+def require_short(path: Path, lines: Iterable[tuple[int, str]]) -> None:
+    """Before patterns are matched, whose time can grow with the square of the length."""
+    for number in (number for number, line in lines if len(line) > limits.LINE_LENGTH):
+        raise DataError(
+            f"Line {number} of {path} is over the limit of {limits.LINE_LENGTH:,} characters. "
+            "Is it the right file?"
+        )
+
+
 def split_line(line: str, separator: str) -> Row:
     """Spreadsheets pad short rows with empty cells, which are dropped."""
     try:
@@ -53,7 +63,7 @@ def read_table(
 ) -> Table:
     """Takes the separator that makes the most lines data. What comes before the data is a title,
     or a header if it is as wide."""
-    lines = content_lines(path)
+    require_short(path, lines := content_lines(path))
     splitters: list[Callable[[str], Row]] = [
         lambda line, separator=separator: split_line(line, separator)  # type: ignore[misc]
         for separator in _SEPARATORS

@@ -34,6 +34,8 @@ def optimize(model: Net) -> "Optimized":
 
 
 class Optimized(nn.Module):
+    """What `optimize` returns. It keeps the net's `transform` and `labels`."""
+
     def __init__(self, net: Net) -> None:
         super().__init__()
         self.stages = Stages([getattr(net, name) for name in net.stage_names])
@@ -43,6 +45,7 @@ class Optimized(nn.Module):
         self.eval()
 
     def forward(self, images: Tensor) -> Tensor:
+        """What the net gives for a float NCHW batch."""
         check_batch(self, images)
         try:
             return self.stages(images)

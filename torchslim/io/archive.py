@@ -6,6 +6,7 @@ import tarfile
 import zlib
 from gzip import BadGzipFile
 from pathlib import Path, PureWindowsPath
+from typing import Any
 
 from torchslim import limits
 from torchslim.errors import TorchslimError
@@ -15,6 +16,16 @@ from torchslim.io.files import not_a, opened, staged
 log = logging.getLogger(__name__)
 
 SUFFIXES = (".tar.gz", ".tgz", ".tar")
+_DAMAGE = tarfile.TarError, EOFError, ValueError, IndexError, zlib.error, BadGzipFile
+_LONGEST_HEADER = 1 << 20
+
+
+class _Member(tarfile.TarInfo):
+    def _proc_member(self, tar: tarfile.TarFile) -> tarfile.TarInfo:
+        """tarfile's hook for subclasses. It would read a header of any stated length at once."""
+        if self.size < 0 or (self.size > _LONGEST_HEADER and not self.isfile()):
+            raise tarfile.ReadError("a header has an impossible length")
+        return super()._proc_member(tar)  # type: ignore[misc]
 
 
 def unpacked(archive: Path, failure: type[TorchslimError]) -> Path:
@@ -24,13 +35,16 @@ def unpacked(archive: Path, failure: type[TorchslimError]) -> Path:
         if folder.is_dir():
             return folder
         log.info("Unpacking %s into %s", archive, folder)
+        # Left to itself, tarfile also tries LZMA, whose header sizes an allocation.
+        mode: Any = "r:gz" if file.read(2) == b"\x1f\x8b" else "r:"
+        file.seek(0)
         try:
             with staged(folder) as partial:
                 partial.mkdir()
                 try:
-                    with tarfile.open(fileobj=file) as tar:
+                    with tarfile.open(None, mode, file, tarinfo=_Member) as tar:
                         _extract(tar, partial, archive, failure)
-                except (tarfile.TarError, EOFError, zlib.error, BadGzipFile) as error:
+                except _DAMAGE as error:
                     raise failure(not_a("a tar archive", archive)) from error
         except TorchslimError:
             if not folder.is_dir():  # Else another process has just unpacked it.

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from torchslim import limits
-from torchslim.errors import TorchslimError, UsageError
+from torchslim.errors import TorchslimError
 
 PathLike = str | os.PathLike[str]
 PARTIAL_PATTERN = ".torchslim-*.partial"
@@ -86,16 +86,6 @@ def atomic_write(target: Path) -> Iterator[BinaryIO]:
     with staged(target) as partial, partial.open("wb") as file:
         yield file
         flush_to_disk(file)
-
-
-def spare_inputs(output: PathLike | None, *inputs: PathLike | None) -> None:
-    """Refuses an output that would replace an input, or a file inside an input folder."""
-    target = Path(output or "").expanduser().resolve()
-    for given in filter(None, inputs):
-        if target.is_file() and target.is_relative_to(Path(given).expanduser().resolve()):
-            raise UsageError(
-                f"Writing {output} would replace a file of {given}. Choose another name."
-            )
 
 
 def flush_to_disk(file: BinaryIO) -> None:

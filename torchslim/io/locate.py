@@ -5,7 +5,7 @@ import logging
 import re
 from pathlib import Path, PureWindowsPath
 
-from torchslim.errors import CheckpointError, listing
+from torchslim.errors import CheckpointError, UsageError, listing
 from torchslim.io import archive, state_file
 from torchslim.io.files import PathLike
 from torchslim.io.state_file import split_step
@@ -21,6 +21,21 @@ _V1_SHARD_SUFFIX = re.compile(r"-[\d?]{5}-of-([\d?]{5})$")
 def prefix_of(path: Path) -> Path:
     """The checkpoint that a `.index`, `.data-*` or `.meta` file belongs to."""
     return path.parent / _MEMBER_SUFFIX.sub("", path.name)
+
+
+def spare_inputs(output: PathLike | None, *inputs: PathLike | None) -> None:
+    """Refuses an output that would replace an input, a file in it, or a checkpoint's file."""
+    target = Path(output or "").expanduser().resolve()
+    for given in filter(None, inputs) if target.is_file() else ():
+        path = Path(given).expanduser()
+        if path.is_dir() and looks_like_checkpoint(path):  # Results may lie in a run's folder.
+            belongs = target.is_relative_to(path.resolve()) and prefix_of(target) != target
+        else:
+            belongs = prefix_of(target).is_relative_to(prefix_of(path.resolve()))
+        if belongs:
+            raise UsageError(
+                f"Writing {output} would replace a file of {given}. Choose another name."
+            )
 
 
 def locate(given: PathLike) -> Path:

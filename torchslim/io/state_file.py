@@ -15,7 +15,7 @@ _SIGNATURE = b"# Follows the checkpoints that torchslim saves here.\n"
 
 def split_step(name: str) -> tuple[str, int]:
     """`model.ckpt-300` as `model.ckpt` and 300. A name with no step gets -1."""
-    match = re.fullmatch(r"(.*)-(\d+)", name)
+    match = re.fullmatch(r"(.*)-(\d{1,18})", name)
     return (match[1], int(match[2])) if match else (name, -1)
 
 
@@ -24,7 +24,7 @@ def read_state(folder: Path) -> list[str]:
     try:
         text = (folder / NAME).read_text(encoding="utf-8-sig")
         state = text_format.Parse(text, protos.CheckpointState(), allow_unknown_field=True)
-    except (OSError, ValueError, text_format.ParseError):
+    except (OSError, ValueError, RecursionError, text_format.ParseError):
         return []
     latest = state.model_checkpoint_path
     earlier = [path for path in state.all_model_checkpoint_paths if path != latest]

@@ -22,7 +22,7 @@ _BY_NAME: dict[str, Callable[[], nn.Module]] = {
 }
 
 
-class _Function(nn.Module):
+class Function(nn.Module):
     def __init__(self, function: Callable[[Tensor], Tensor]) -> None:
         super().__init__()
         self.function = function
@@ -44,7 +44,7 @@ def activation_module(activation: Activation) -> nn.Module | None:
     if isinstance(activation, nn.Module):
         return copy.deepcopy(activation)
     if callable(activation):
-        return _Function(activation)
+        return Function(activation)
     if activation not in _BY_NAME:
         raise UsageError(f"Unknown activation {activation!r}. {suggestion(activation, _BY_NAME)}")
     return _BY_NAME[activation]()

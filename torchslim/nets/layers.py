@@ -274,4 +274,6 @@ class Dropout(nn.Dropout, Layer):
 
 
 class LocalResponseNorm(nn.LocalResponseNorm, Layer):
-    pass
+    def forward(self, x: Tensor) -> Tensor:
+        # In 16 bits the squares overflow, and the CPU has no kernel.
+        return super().forward(x.to(torch.promote_types(x.dtype, torch.float32))).to(x.dtype)

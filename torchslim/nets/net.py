@@ -6,7 +6,9 @@ from contextlib import ExitStack
 from functools import partial
 from typing import Any, cast
 
-from torch import Tensor, nn
+import torch
+import torch.distributed as dist
+from torch import Tensor, fx, nn
 
 from torchslim.errors import UsageError, suggestion
 from torchslim.nets.activations import by_name
@@ -100,7 +102,7 @@ class Net(nn.Module):
     def forward(self, images: Tensor, aux: bool = False) -> Any:
         """The logits of a float NCHW batch; with `aux`, the auxiliary head's as well."""
         if not aux:
-            return self._run(images, len(self.stage_names))
+            return self._tied(self._run(images, len(self.stage_names)))
         if self.aux_source is None:
             raise UsageError(f"This {self.name} has no auxiliary head. Call it without aux=True.")
         split = self.stage_names.index(self.aux_source) + 1
@@ -114,7 +116,7 @@ class Net(nn.Module):
                 f"This auxiliary head does not fit {images.shape[2]}x{images.shape[3]} images. "
                 "Its kernel follows image_size: build the net for this size, or leave out aux=True."
             ) from None
-        return self._apply_stages(features, self.stage_names[split:]), aux_logits
+        return self._tied(self._apply_stages(features, self.stage_names[split:])), aux_logits
 
     def forward_features(self, images: Tensor) -> Tensor:
         """The last feature map, before any pooling."""
@@ -183,6 +185,15 @@ class Net(nn.Module):
             setattr(self, attribute, getattr(fresh, attribute))
         self.labels, self.labels_offset = None, 0
 
+    def _tied(self, logits: Tensor) -> Tensor:
+        """DistributedDataParallel waits for every parameter's gradient. Adding an empty sum gives
+        the auxiliary head's a zero one, in a loop that has no use for that head."""
+        distributed = dist.is_available() and dist.is_initialized()
+        if not (self.aux_source and distributed and torch.is_grad_enabled()):
+            return logits
+        nothing = sum(each[:0].sum() for each in self.get_submodule(AUX).parameters())
+        return logits + cast(Tensor, nothing).to(logits.dtype)
+
     def _chain(self, length: int) -> Chain:
         return Chain((name, getattr(self, name)) for name in self.stage_names[:length])
 
@@ -204,6 +215,8 @@ class Net(nn.Module):
 
 
 def check_batch(net: Any, images: Tensor) -> None:
+    if isinstance(images, fx.Proxy):  # It has no shape.
+        return
     if images.ndim != 4 or images.shape[1] != net.in_channels:
         raise UsageError(
             f"{net.name} takes batches shaped [N, {net.in_channels}, height, width], not "

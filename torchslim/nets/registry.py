@@ -21,16 +21,23 @@ class Architecture:
     learning_rates: tuple[float, float] = (0.01, 0.01)
     variant: tuple[Any, ...] = ()  # Which of its family it is: `describe`'s positional arguments.
     options: Mapping[str, Any] = field(default_factory=dict)  # Those that its name implies.
+    output: str = "{}/Predictions/Reshape_1"  # With a gap for the top scope.
+
+    @property
+    def output_node(self) -> str:
+        """Of the graph that slim's export_inference_graph.py writes."""
+        return self.output.format(self.scope)
 
     def having(self, **options: Any) -> "Architecture":
         return replace(self, options=options)
 
 
 def _inception(
-    name: str, scope: str, classifier: str, image_size: int, classes: int
+    name: str, scope: str, classifier: str, image_size: int, classes: int, **more: Any
 ) -> Architecture:
     stem = "Conv2d_1a_7x7" if image_size == 224 else "Conv2d_1a_3x3"
-    return Architecture(name, scope, stem, f"Logits/{classifier}", image_size, "inception", classes)
+    names = name, scope, stem, f"Logits/{classifier}"
+    return Architecture(*names, image_size, "inception", classes, **more)
 
 
 def _mobilenet(version: int, *variant: Any) -> Architecture:
@@ -40,34 +47,61 @@ def _mobilenet(version: int, *variant: Any) -> Architecture:
 
 
 def _resnet(version: int, depth: int) -> Architecture:
-    scope = f"resnet_v{version}_{depth}"
-    return Architecture("resnet", scope, "conv1", "logits", 224, "vgg", 0, variant=(version, depth))
+    names, output = (
+        ("resnet", f"resnet_v{version}_{depth}", "conv1", "logits"),
+        "{}/predictions/Reshape_1",
+    )
+    return Architecture(*names, 224, "vgg", 0, variant=(version, depth), output=output)
 
 
-def _vgg(name: str) -> Architecture:
+def _fc_net(
+    family: str, scope: str, stem: str, size: int, preprocessing: str, **more: Any
+) -> Architecture:
     return Architecture(
-        "vgg",
-        name,
-        "conv1/conv1_1",
-        "fc8",
-        224,
-        "vgg",
-        learning_rates=(0.001, 0.0002),
-        variant=(name,),
+        family, scope, stem, "fc8", size, preprocessing, output="{}/fc8/squeezed", **more
     )
 
 
+def _vgg(name: str) -> Architecture:
+    rates = 0.001, 0.0002
+    return _fc_net("vgg", name, "conv1/conv1_1", 224, "vgg", learning_rates=rates, variant=(name,))
+
+
 ZOO: dict[str, Architecture] = {
-    "alexnet_v2": Architecture("alexnet", "alexnet_v2", "conv1", "fc8", 224, "inception"),
+    "alexnet_v2": _fc_net("alexnet", "alexnet_v2", "conv1", 224, "inception"),
     "cifarnet": Architecture("cifarnet", "CifarNet", "conv1", "logits", 32, "cifarnet", 10),
-    "inception_v1": _inception("inception_v1", "InceptionV1", "Conv2d_0c_1x1", 224, 1000),
+    "inception_v1": _inception(
+        "inception_v1",
+        "InceptionV1",
+        "Conv2d_0c_1x1",
+        224,
+        1000,
+        output="{}/Logits/Predictions/Reshape_1",
+    ),
     "inception_v2": _inception("inception_v2", "InceptionV2", "Conv2d_1c_1x1", 224, 1000),
     "inception_v3": _inception("inception_v3", "InceptionV3", "Conv2d_1c_1x1", 299, 1000),
-    "inception_v4": _inception("inception_v4", "InceptionV4", "Logits", 299, 1001),
-    "inception_resnet_v2": _inception(
-        "inception_resnet_v2", "InceptionResnetV2", "Logits", 299, 1001
+    "inception_v4": _inception(
+        "inception_v4", "InceptionV4", "Logits", 299, 1001, output="{}/Logits/Predictions"
     ),
-    "lenet": Architecture("lenet", "LeNet", "conv1", "fc4", 28, "lenet", 10, in_channels=1),
+    "inception_resnet_v2": _inception(
+        "inception_resnet_v2",
+        "InceptionResnetV2",
+        "Logits",
+        299,
+        1001,
+        output="{}/Logits/Predictions",
+    ),
+    "lenet": Architecture(
+        "lenet",
+        "LeNet",
+        "conv1",
+        "fc4",
+        28,
+        "lenet",
+        10,
+        in_channels=1,
+        output="Predictions/Reshape_1",
+    ),
     "mobilenet_v1": _mobilenet(1),
     "mobilenet_v1_075": _mobilenet(1).having(depth_multiplier=0.75),
     "mobilenet_v1_050": _mobilenet(1).having(depth_multiplier=0.5),
@@ -81,7 +115,7 @@ ZOO: dict[str, Architecture] = {
     "mobilenet_v3_small": _mobilenet(3, "small"),
     "mobilenet_v3_large_minimalistic": _mobilenet(3, "large", True),
     "mobilenet_v3_small_minimalistic": _mobilenet(3, "small", True),
-    "overfeat": Architecture("overfeat", "overfeat", "conv1", "fc8", 231, "inception"),
+    "overfeat": _fc_net("overfeat", "overfeat", "conv1", 231, "inception"),
     **{f"resnet_v{v}_{depth}": _resnet(v, depth) for v in (1, 2) for depth in (50, 101, 152, 200)},
     **{name: _vgg(name) for name in ("vgg_a", "vgg_16", "vgg_19")},
 }

@@ -106,6 +106,11 @@ def shuffled_draws(
         yield draws
 
 
+def ordered_draws(indices: range, batch: int) -> Iterator[list[Draw]]:
+    for start in range(0, len(indices), batch):
+        yield [(index, index) for index in indices[start : start + batch]]
+
+
 def batches(
     examples: Examples, draws: Iterable[list[Draw]], workers: int | None, ranks: Ranks
 ) -> Generator[Batch, None, None]:

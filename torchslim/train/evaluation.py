@@ -13,7 +13,7 @@ from torchslim.data import ImageDataset
 from torchslim.data.opening import DataSource
 from torchslim.errors import UsageError
 from torchslim.io.events import EventWriter
-from torchslim.io.files import spare_inputs
+from torchslim.io.locate import spare_inputs
 from torchslim.nets.net import Net
 from torchslim.options import DataOptions
 from torchslim.train import devices, reports
@@ -40,9 +40,7 @@ def evaluate(
     model, data = paths_as_settings(settings, ckpt=model, data=data)
     chosen = EvalSettings.from_keywords(**settings)
     for output in chosen.predictions, chosen.confusion_matrix:
-        spare_inputs(
-            output, chosen.data, chosen.ckpt if Path(chosen.ckpt or "").is_file() else None
-        )
+        spare_inputs(output, chosen.data, chosen.ckpt)
     if (model is None) == (chosen.ckpt is None):
         raise UsageError("Give one thing to score: --ckpt, or from Python a model.")
     if data is None and chosen.data is None:

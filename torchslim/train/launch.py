@@ -24,6 +24,8 @@ log = logging.getLogger(__name__)
 
 @dataclass
 class Trained:
+    """What `fit` returns."""
+
     model: nn.Module
     """In eval mode, with the weights that were scored."""
     checkpoint: Path

@@ -24,12 +24,15 @@ class SlotOptimizer(torch.optim.Optimizer):
     """Entries of a group that TensorFlow saves as variables of their own."""
 
     def initial_slots(self, group: Group) -> dict[str, float]:
+        """Each slot's name and starting value."""
         return {}
 
     def update(self, group: Group, weights: Tensors, grads: Tensors, *slots: Any) -> None:
+        """One step, in place. `slots` are in the order of `initial_slots`."""
         raise NotImplementedError
 
     def slots_of(self, parameter: Tensor, group: Group) -> dict[str, Tensor]:
+        """The parameter's slots by name, made on first use."""
         state = self.state[parameter]
         if not state:
             for name, value in self.initial_slots(group).items():

@@ -3,7 +3,7 @@
 import csv
 import io
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -22,11 +22,15 @@ def spreadsheet_text(cell: Any) -> Any:
     return f"'{cell}" if risky else cell
 
 
+def csv_lines(rows: Iterable[Sequence[Any]]) -> Iterator[str]:
+    for row in rows:
+        csv.writer(line := io.StringIO()).writerow(map(spreadsheet_text, row))
+        yield line.getvalue()
+
+
 def write_csv(path: Path, rows: Iterable[Sequence[Any]]) -> None:
     with atomic_write(path) as file:
-        text = io.TextIOWrapper(file, "utf-8", "backslashreplace", newline="")
-        csv.writer(text).writerows(map(spreadsheet_text, row) for row in rows)
-        text.detach()
+        file.writelines(line.encode(errors="backslashreplace") for line in csv_lines(rows))
 
 
 def write_predictions(path: Path, scores: Scores, origin: Callable[[int], str]) -> None:

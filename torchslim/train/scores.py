@@ -38,10 +38,12 @@ class Scores:
 
     @property
     def accuracy(self) -> float:
+        """The share of images whose top class is the true one."""
         return float(np.mean(self.labels == self.predictions)) if len(self.labels) else math.nan
 
     @property
     def recall_5(self) -> float:
+        """The share of images whose true class is among the top five."""
         return float(np.mean(self.ranks < 5)) if len(self.labels) else math.nan
 
     @property
@@ -73,6 +75,7 @@ class Scores:
         return np.bincount(cells, minlength=side * side).reshape(side, side)
 
     def summaries(self) -> dict[str, float]:
+        """Under slim's TensorBoard tags."""
         values = {"eval/Accuracy": self.accuracy, "eval/Recall_5": self.recall_5}
         loss = {} if self.loss is None else {"eval/Loss": self.loss}
         return values | loss if len(self.labels) else loss
@@ -99,7 +102,7 @@ def score(
     count = min(len(examples), (most_batches or len(examples)) * batch_size)
     share = range(count * ranks.rank // ranks.count, count * (ranks.rank + 1) // ranks.count)
     starts = range(0, len(share), batch_size)
-    draws = ([(index, index) for index in share[n : n + batch_size]] for n in starts)
+    draws = batches.ordered_draws(share, batch_size)
     rows, loss_sum, width = [torch.zeros(0, 4, dtype=torch.float64)], 0.0, 0
     stream = batches.batches(examples, draws, settings.num_workers, ranks)
     bar = tqdm(

@@ -197,3 +197,24 @@ class ScoringSettings(Options):
 @dataclass(frozen=True, kw_only=True)
 class EvalSettings(DataOptions, DeviceSettings, ScoringSettings, InputSettings, ModelSettings):
     pass
+
+
+@dataclass(frozen=True, kw_only=True)
+class PredictingSettings(Options):
+    """Predicting"""
+
+    output: str | None = option(None, "a .csv, .json or .jsonl; for features, .npy or .safetensors")
+    json: bool = option(False, "print one JSON object a line")
+    csv: bool = option(False, "print CSV")
+    end_point: str | None = option(None, "save the features there, such as PreLogits")
+    top_k: int = option(5, "classes an image", at_least=1)
+    labels: str | None = option(None, "a labels.txt (default: the checkpoint's, or ImageNet's)")
+    dataset_split_name: str | None = option(None, "only this split of a dataset")
+    batch_size: int = option(32, "images at a time", at_least=1)
+    num_workers: int | None = _rare(None, "loader processes", at_least=0)
+    clone_on_cpu: bool = option(False, "use the CPU even if there is a GPU")
+
+
+@dataclass(frozen=True, kw_only=True)
+class PredictSettings(DataOptions, PredictingSettings, ModelSettings):
+    pass

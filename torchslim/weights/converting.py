@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from torchslim.errors import UsageError
-from torchslim.io.files import PathLike
+from torchslim.io.files import PathLike, sweep
 from torchslim.io.locate import prefix_of
 from torchslim.io.v2 import index_path
 from torchslim.weights.foreign import fold_gammas
@@ -48,6 +48,7 @@ def convert(
     model = load_source(opened, **loading)
     if opened.imported and path.suffix.lower() not in STATE_SUFFIXES:
         fold_gammas(model)
+    sweep(path.parent)
     save(model, path)
     if path.suffix.lower() in STATE_SUFFIXES:
         arguments = "".join(f", {name}={value!r}" for name, value in model.options.items())

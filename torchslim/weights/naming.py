@@ -109,7 +109,7 @@ def variables_of(module: nn.Module, flatten: Mapping[str, int] | None = None) ->
         if attribute == "num_batches_tracked" or not isinstance(tensor, Tensor):
             continue
         layer, shape = module.get_submodule(layer_name), tuple(tensor.shape)
-        kind = _kind_of(layer)
+        kind = kind_of(layer)
         layout = Layout.of(kind, attribute, shape, getattr(layer, "groups", 1))
         if layer_name in (flatten or {}) and (kind, attribute) != ("kernel", "bias"):
             layout = Layout.after_flatten(shape, (flatten or {})[layer_name])
@@ -119,7 +119,7 @@ def variables_of(module: nn.Module, flatten: Mapping[str, int] | None = None) ->
     return found
 
 
-def _kind_of(layer: nn.Module) -> str:
+def kind_of(layer: nn.Module) -> str:
     if isinstance(layer, SeparableConv2d):
         return "separable"
     if isinstance(layer, nn.Conv2d) and getattr(

@@ -65,7 +65,10 @@ def destination(path: PathLike) -> Path:
     if target.is_dir() or str(path).endswith(("/", "\\")):
         return target / "model.ckpt"
     if target.name.lower().endswith(_OTHER_FORMATS):
-        raise UsageError(f"Cannot save as {target.name}. End it in .ckpt, .pt or .safetensors.")
+        raise UsageError(
+            f"Cannot save as {target.name}. End it in .ckpt, .pt or .safetensors, "
+            "or see `torchslim export`."
+        )
     return prefix_of(target)
 
 

@@ -1,5 +1,6 @@
 """Boxes in Pascal VOC's XML and in the YAML of the Bosch Small Traffic Lights set."""
 
+import os
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from xml.etree import ElementTree
@@ -64,7 +65,7 @@ def _voc_image(file: Path, stated: str) -> str:
     find = ImageFinder(file)
     suffixes = [Path(stated.strip()).suffix or ".jpg", *SUFFIXES[:4], ".JPG", ".JPEG", ".PNG"]
     candidates = (find(file.stem + suffix) for suffix in suffixes)
-    found = next((path for path in candidates if Path(path).is_file()), None)
+    found = next(filter(os.path.isfile, candidates), None)
     return found or find(stated.strip() or f"{file.stem}.jpg")
 
 

@@ -51,7 +51,7 @@ class ImageFinder:
         tails = [parts[n:] for n in range(len(parts))] if path.anchor else [parts]
         candidates = [Path(written)] if Path(written).is_absolute() else []
         candidates += [Path(root, *tail) for tail in tails for root in self._roots]
-        return str(next((found for found in candidates if found.is_file()), candidates[0]))
+        return str(next(filter(os.path.isfile, candidates), candidates[0]))
 
 
 def number_classes(
@@ -103,5 +103,7 @@ def _sorted_names(used: Counter[Label]) -> list[str]:
         name = unicodedata.normalize("NFC", str(label))
         if (chosen := spellings.setdefault(name_key(name), name)) != name:
             log.warning("Taking the class %r to be %r", name, chosen)
-    numeric = all(name.isdecimal() for name in spellings.values())  # Else 10 would come before 2.
+    numeric = all(
+        name.isdecimal() and len(name) < 19 for name in spellings.values()
+    )  # Else 10 would come before 2.
     return sorted(spellings.values(), key=int if numeric else str)

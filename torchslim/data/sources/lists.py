@@ -77,7 +77,7 @@ class _Columns:
             raise ValueError("has no label")
         if re.fullmatch(r"-\d+|\d+[.,]\d*[1-9]\d*", text):
             raise ValueError("has a label that is neither a class id nor a name")
-        whole = re.fullmatch(r"(\d+)([.,]0*)?", text)
+        whole = re.fullmatch(r"(\d{1,18})([.,]0*)?", text)
         return int(whole[1]) if whole and int(whole[1]) < limits.CLASSES else text
 
     def split(self, row: Row) -> str:

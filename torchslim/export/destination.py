@@ -1,0 +1,82 @@
+"""Where an export goes: the model's file, and `labels.txt` beside it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from torchslim.data.class_names import names_by_id
+from torchslim.errors import DataError, UsageError, listing
+from torchslim.export.settings import SUFFIXES, ExportSettings
+from torchslim.io.files import atomic_write, move_into_place, sync
+from torchslim.io.locate import spare_inputs
+
+_SAVED_MODEL, _LABELS = "saved_model.pb", "labels.txt"
+
+
+@dataclass(frozen=True)
+class Destination:
+    format: str
+    path: Path  # What the user loads: a file, or a SavedModel's folder.
+
+    @classmethod
+    def of(cls, settings: ExportSettings) -> "Destination":
+        if not settings.output:
+            raise UsageError("Name the file to write with --output, such as --output=model.tflite.")
+        path = Path(settings.output).expanduser()
+        by_suffix = {suffix: name for name, suffix in SUFFIXES.items() if suffix}
+        implied = "saved_model" if path.name == _SAVED_MODEL else by_suffix.get(path.suffix.lower())
+        format = settings.format or implied
+        if format is None:
+            raise UsageError(f"Which format is {path}? Pass --format: {listing(SUFFIXES)}.")
+        if implied not in (None, format):
+            raise UsageError(f"{path} is named like {implied}, not {format}. Change one of them.")
+        if format == "saved_model":
+            return cls(format, path.parent if path.name == _SAVED_MODEL else path)
+        if path.is_dir() or settings.output.endswith(("/", "\\")):
+            path /= f"model{SUFFIXES[format]}"
+        return cls(format, path)
+
+    @property
+    def file(self) -> Path:
+        return self.path / _SAVED_MODEL if self.format == "saved_model" else self.path
+
+    @property
+    def labels(self) -> Path:
+        return self.file.with_name(_LABELS)
+
+    def require_free(self, names: Sequence[str] | None, s: ExportSettings) -> None:
+        spare_inputs(self.file, s.ckpt, s.data, s.labels)
+        if self.format == "saved_model" and any(self.path.glob("variables/*")):
+            raise UsageError(f"{self.path} is another program's SavedModel. Choose another folder.")
+        if self.file.exists() and not s.overwrite:
+            raise UsageError(f"{self.path} exists. Pass --overwrite to replace it.")
+        if names and self.labels.exists() and not self._lists(names):
+            spare_inputs(self.labels, s.data, s.labels)
+            # Without the model, it is not from an earlier export to this place.
+            if not (s.overwrite and self.file.exists()):
+                raise UsageError(
+                    f"{self.labels} names other classes. Export to another folder, or remove it."
+                )
+
+    def take(self, file: Path, names: Sequence[str] | None) -> None:
+        """Moves `file` in from its scratch folder. Labels never lie beside another's model."""
+        sync(file)
+        staged_labels = file.with_name(_LABELS)
+        if names and not self._lists(names):
+            with atomic_write(staged_labels) as written:
+                written.writelines(f"{name}\n".encode(errors="replace") for name in names)
+        if not self.file.parent.exists():
+            move_into_place(file.parent, self.file.parent)
+            return
+        if staged_labels.exists():
+            self.labels.unlink(missing_ok=True)
+        move_into_place(file, self.file)
+        if staged_labels.exists():
+            move_into_place(staged_labels, self.labels)
+
+    def _lists(self, names: Sequence[str]) -> bool:
+        try:
+            lines = self.labels.read_bytes().decode(errors="replace").splitlines()
+            return list(names) in (lines, names_by_id(self.labels))
+        except (DataError, OSError):
+            return False

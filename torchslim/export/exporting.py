@@ -1,0 +1,184 @@
+"""`export_model`: writes a model for another runtime, and runs the file before keeping it."""
+
+import copy
+import importlib
+import logging
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from torchslim.data import ImageDataset, Preprocessing
+from torchslim.data.sheets import label_text
+from torchslim.data.unlabelled import open_images
+from torchslim.errors import ExportError, UsageError
+from torchslim.export import checking, packages, samples
+from torchslim.export.destination import Destination
+from torchslim.export.settings import TOLERANCE, ExportSettings
+from torchslim.export.target import Loaded, Port, Subject
+from torchslim.io.files import PathLike, scratch, sweep, writing
+from torchslim.nets.net import Net
+from torchslim.options import DataOptions
+from torchslim.train.classes import Classes
+from torchslim.train.devices import evaluating
+from torchslim.train.evaluation import load_model
+from torchslim.train.prediction import class_names
+from torchslim.train.settings import paths_as_settings
+from torchslim.weights.saving import unwrapped
+
+log = logging.getLogger(__name__)
+
+_CHECKED_IMAGES = 3
+
+
+@dataclass(frozen=True)
+class Exported:
+    """What `export_model` wrote, and how it compared with PyTorch."""
+
+    path: Path
+    file: Path
+    """The same, except that a SavedModel's `path` is its folder."""
+    format: str
+    runtime: str
+    inputs: list[Port]
+    outputs: list[Port]
+    preprocessing: Preprocessing | None
+    labels: Path | None
+    difference: float
+    """In float32: the largest difference over the largest value."""
+    quantised_difference: float | None
+    accuracy: checking.Accuracy | None
+
+
+def export_model(
+    model: nn.Module | PathLike | None = None,
+    output: PathLike | None = None,
+    *,
+    input_shape: Sequence[int] | None = None,
+    **settings: Any,
+) -> Exported:
+    """Exports a checkpoint or a module, and keeps the file only if it agrees with PyTorch.
+
+    `settings` are the flags of `torchslim export`. `input_shape` is (channels, height, width),
+    for a module of your own or a size that is not square.
+    """
+    module, _ = paths_as_settings(settings, ckpt=model, output=output)
+    s = ExportSettings.from_keywords(**settings)
+    destination = Destination.of(s)
+    _require_consistent(s, destination.format, module)
+    packages.require(
+        "onnx" if destination.format == "onnx" else "tf", f"--format={destination.format}"
+    )
+    model = load_model(s, final_endpoint=s.final_endpoint) if module is None else _own_copy(module)
+    shape = _input_shape(model, input_shape)
+    held_out = _images(s, s.dataset_split_name)
+    images = samples.sample_inputs(model, shape, held_out, _CHECKED_IMAGES)
+    with evaluating(model):
+        width = _class_count(model, model(torch.from_numpy(images)))
+        subject = Subject(model, shape, s.batch_size, classifies=width > 0)
+        known = class_names(model, width, s.labels) if width else None
+        names = [" ".join(label_text(known, n).splitlines()) for n in range(width)]
+        destination.require_free(names, s)
+        sweep(destination.path.parent)
+        with writing(destination.path), scratch(destination.path.parent) as folder:
+            folder.mkdir()
+            file = folder / destination.file.name
+            classes = Classes(width, known, getattr(model, "labels_offset", 0) or None)
+            exported = _write_and_check(subject, file, destination, images, held_out, classes, s)
+            destination.take(file, names)
+    return exported
+
+
+def _write_and_check(
+    subject: Subject,
+    file: Path,
+    destination: Destination,
+    images: np.ndarray,
+    held_out: ImageDataset | None,
+    classes: Classes,
+    s: ExportSettings,
+) -> Exported:
+    writer = importlib.import_module(f"torchslim.export.{destination.format}")
+
+    def report(loaded: Loaded, quantised_difference: float | None = None) -> Exported:
+        accuracy, how = None, getattr(subject.model, "transform", None)
+        if held_out and quantised_difference is not None and subject.classifies:
+            accuracy = checking.accuracy_on(held_out, subject, loaded, classes, s)
+        return Exported(
+            destination.path,
+            destination.file,
+            destination.format,
+            loaded.runtime,
+            loaded.inputs,
+            loaded.outputs,
+            how if isinstance(how, Preprocessing) else None,
+            destination.labels if subject.classifies else None,
+            difference,
+            quantised_difference,
+            accuracy,
+        )
+
+    log.info("Converting, then running the result")
+    with writer.exported(subject, file) as loaded:
+        if (difference := checking.largest_difference(subject, loaded, images)) > TOLERANCE:
+            raise ExportError(
+                f"In {loaded.runtime} the model differs from PyTorch by {difference:.1e}, over the "
+                f"{TOLERANCE:g} allowed, so nothing was written. Try `torchslim verify`."
+            )
+        if s.precision == "float32":
+            return report(loaded)
+    log.info("Quantising to %s", s.precision)
+    with writer.exported(subject, file, s.precision, _calibration(subject, s)) as loaded:
+        if math.isinf(quantised := checking.largest_difference(subject, loaded, images)):
+            raise ExportError(f"The model overflows {s.precision}. Export it in float32.")
+        return report(loaded, quantised)
+
+
+def _require_consistent(s: ExportSettings, format: str, module: nn.Module | None) -> None:
+    if (module is None) == (s.ckpt is None):
+        raise UsageError("Give one thing to export: --ckpt, or from Python a module.")
+    if module is not None and (s.final_endpoint or s.image_size or s.preprocessing_name):
+        raise UsageError("final_endpoint, image_size and preprocessing_name go with a checkpoint.")
+    if s.precision != "float32" and format != "tflite":
+        raise UsageError(f"--precision={s.precision} needs --format=tflite.")
+    if s.precision == "int8" and not s.data:
+        raise UsageError("int8 takes its ranges from real images. Pass some with --data.")
+
+
+def _own_copy(module: nn.Module) -> nn.Module:
+    return copy.deepcopy(unwrapped(module)).to("cpu", torch.float32).eval()
+
+
+def _input_shape(model: nn.Module, given: Sequence[int] | None) -> tuple[int, ...]:
+    if given is None and isinstance(how := getattr(model, "transform", None), Preprocessing):
+        return how.channels, how.size, how.size
+    if given is None or len(given) != 3:
+        raise UsageError("Give the module's input as input_shape=(channels, height, width).")
+    return tuple(given)
+
+
+def _class_count(model: nn.Module, result: Any) -> int:
+    """Zero for a feature extractor."""
+    if not isinstance(result, Tensor):
+        raise UsageError("The module must return one tensor. Wrap it in one that does.")
+    if not result.isfinite().all():
+        raise ExportError("The model's outputs are NaN or infinite. Export an earlier checkpoint.")
+    return model.num_classes if isinstance(model, Net) else result.shape[1] * (result.ndim == 2)
+
+
+def _images(s: ExportSettings, *splits: str | None) -> ImageDataset | None:
+    return open_images(s.data, DataOptions(**s.only(DataOptions)), *splits) if s.data else None
+
+
+def _calibration(subject: Subject, s: ExportSettings) -> Iterator[np.ndarray]:
+    dataset = _images(s, "train", s.dataset_split_name)
+    assert dataset is not None
+    indices, size = samples.spread(dataset, s.calibration_images), subject.batch_size or 1
+    for start in range(0, len(indices), size):
+        batch = np.resize(indices[start : start + size], size).tolist()
+        yield samples.inputs_from(dataset, batch, subject.model)

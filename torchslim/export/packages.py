@@ -1,0 +1,47 @@
+"""The optional packages: what to install when one is missing, and how to start it quietly."""
+
+import functools
+import importlib
+import importlib.metadata
+import importlib.util
+import os
+import re
+import shlex
+import sys
+from typing import Any
+
+from torchslim.errors import TorchslimError
+
+_MODULES = {
+    "tf": ("tensorflow", "tf_keras", "tf_slim"),
+    "onnx": ("onnx", "onnxscript", "onnxruntime"),
+}
+
+
+def require(extra: str, purpose: str) -> None:
+    """Call it before importing a module that needs the extra."""
+    if missing := [name for name in _MODULES[extra] if importlib.util.find_spec(name) is None]:
+        raise TorchslimError(
+            f"{purpose} needs {', '.join(missing)}. Install with:\n  {_install_command(extra)}"
+        )
+    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+
+
+def _install_command(extra: str) -> str:
+    """Names the packages themselves, since torchslim may have come from a clone or a git URL."""
+    try:
+        lines = importlib.metadata.requires("torchslim") or []
+    except importlib.metadata.PackageNotFoundError:
+        lines = []
+    wanted = [line.split(";")[0] for line in lines if re.search(f"extra == .{extra}.$", line)]
+    python = f'"{sys.executable}"' if os.name == "nt" else shlex.quote(sys.executable)
+    return f"{python} -m pip install " + " ".join(f'"{w}"' for w in wanted or _MODULES[extra])
+
+
+@functools.cache
+def tf_slim() -> Any:
+    """It dates from 2020, and needs Keras 2 and some names put back."""
+    os.environ["TF_USE_LEGACY_KERAS"] = "1"
+    for name in "legacy_tf_layers", "legacy_tf_layers.normalization":
+        sys.modules[f"tf_keras.{name}"] = importlib.import_module(f"tf_keras.src.{name}")
+    return importlib.import_module("tf_slim")

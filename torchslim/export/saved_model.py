@@ -1,0 +1,76 @@
+"""A SavedModel with one signature for tensors and one for encoded images.
+
+Its weights are constants, so it is one file, which can replace another in one step.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import tensorflow as tf
+
+from torchslim.data import Preprocessing
+from torchslim.export.target import (
+    INPUT,
+    Loaded,
+    Outputs,
+    Port,
+    Subject,
+    channels_first,
+    channels_last,
+    images_port,
+)
+from torchslim.export.tf_graph import input_shape, outputs_of, placeholder, quietly, session, tf1
+from torchslim.export.tf_preprocessing import preprocessed
+
+TENSORS, ENCODED = "serving_default", "image_bytes"
+
+
+@contextmanager
+def exported(subject: Subject, path: Path) -> Iterator[Loaded]:
+    _write(subject, path)
+    with quietly(), tf.device("CPU"):
+        model = tf.saved_model.load(str(path.parent))
+
+        def call(signature: str, key: str, values: Any) -> Outputs:
+            results = model.signatures[signature](**{key: tf.constant(values)})
+            return {role: channels_first(each) for role, each in results.items()}
+
+        main = model.signatures[TENSORS]
+        inputs = [images_port(f"{TENSORS}({INPUT})", main.inputs[0].shape)]
+        if takes_bytes := ENCODED in model.signatures:
+            shape = tuple(model.signatures[ENCODED].inputs[0].shape)
+            inputs.append(Port(f"{ENCODED}({ENCODED})", shape, "JPEG, PNG, GIF or BMP files"))
+        yield Loaded(
+            "TensorFlow",
+            inputs,
+            [Port(role, tuple(each.shape), role) for role, each in main.structured_outputs.items()],
+            lambda images: call(TENSORS, INPUT, channels_last(images)),
+            (lambda files: call(ENCODED, ENCODED, files)) if takes_bytes else None,
+        )
+
+
+def _write(subject: Subject, path: Path) -> None:
+    how = getattr(subject.model, "transform", None)
+    with session() as opened:
+        if isinstance(how, Preprocessing) and how.channels in (1, 3):
+            encoded = tf1.placeholder(tf.string, [subject.batch_size], ENCODED)
+            with tf.name_scope("preprocessing"):
+                decoded = tf.map_fn(
+                    lambda each: preprocessed(each, how), encoded, fn_output_signature=tf.float32
+                )
+            images = tf1.placeholder_with_default(decoded, input_shape(subject), INPUT)
+            inputs = {TENSORS: {INPUT: images}, ENCODED: {ENCODED: encoded}}
+        else:
+            inputs = {TENSORS: {INPUT: (images := placeholder(subject))}}
+        outputs = outputs_of(subject, images)
+        signatures = {
+            name: tf1.saved_model.predict_signature_def(each, outputs)
+            for name, each in inputs.items()
+        }
+        builder = tf1.saved_model.Builder(str(path.parent))
+        builder.add_meta_graph_and_variables(
+            opened, [tf.saved_model.SERVING], signatures, strip_default_attrs=True
+        )
+        builder.save()

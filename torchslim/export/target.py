@@ -1,0 +1,49 @@
+"""What is to be exported, and what each format gives back."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+from torch import nn
+
+INPUT, LOGITS, PROBABILITIES, FEATURES = "input", "logits", "probabilities", "features"
+Outputs = dict[str, np.ndarray]  # By role: LOGITS, PROBABILITIES or FEATURES.
+
+
+@dataclass(frozen=True)
+class Subject:
+    model: nn.Module  # In eval mode, in float32, on the CPU.
+    shape: tuple[int, ...]  # Of one input, channel first.
+    batch_size: int | None
+    classifies: bool
+
+
+class Port(NamedTuple):
+    """An input or an output of an exported model."""
+
+    name: str
+    shape: tuple[int | None, ...]  # None for any size.
+    holds: str
+
+
+class Loaded(NamedTuple):
+    """An exported file in its own runtime."""
+
+    runtime: str
+    inputs: list[Port]
+    outputs: list[Port]
+    run: Callable[[np.ndarray], Outputs]  # Channel first, in and out, as PyTorch has them.
+    run_encoded: Callable[[list[bytes]], Outputs] | None = None
+
+
+def channels_last(batch: np.ndarray) -> np.ndarray:
+    return np.ascontiguousarray(batch.transpose(0, 2, 3, 1)) if batch.ndim == 4 else batch
+
+
+def channels_first(batch: Any) -> np.ndarray:
+    return np.transpose(batch, (0, 3, 1, 2)) if len(batch.shape) == 4 else np.asarray(batch)
+
+
+def images_port(name: str, shape: Any, order: str = "NHWC") -> Port:
+    return Port(name, tuple(shape), f"float32 {order}" if len(shape) == 4 else "float32")

@@ -1,0 +1,62 @@
+"""The graph that the three TensorFlow formats share, with slim's input and output names."""
+
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import tensorflow as tf
+
+from torchslim.export.target import FEATURES, INPUT, LOGITS, PROBABILITIES, Subject
+from torchslim.export.translation import Translation
+from torchslim.nets.net import Net
+from torchslim.nets.registry import ZOO
+from torchslim.train.devices import overriding
+
+tf1 = tf.compat.v1
+
+
+@contextmanager
+def session() -> Iterator[Any]:
+    """On a new default graph, and on the CPU, since a GPU would round to TF32."""
+    config = tf1.ConfigProto(device_count={"GPU": 0})
+    # Optimising a graph takes longer than the few runs that it gets here.
+    config.graph_options.rewrite_options.disable_meta_optimizer = True
+    config.graph_options.optimizer_options.opt_level = tf1.OptimizerOptions.L0
+    with quietly(), tf.Graph().as_default(), tf1.Session(config=config) as opened:
+        yield opened
+
+
+@contextmanager
+def quietly() -> Iterator[None]:
+    """Graphs and sessions come with notices of deprecation that users can do nothing about."""
+    with (
+        overriding(tf.get_logger(), "disabled", True),
+        overriding(logging.getLogger("absl"), "disabled", True),
+    ):
+        yield
+
+
+def input_shape(subject: Subject) -> list[int | None]:
+    return [subject.batch_size, *subject.shape[1:], subject.shape[0]]
+
+
+def placeholder(subject: Subject) -> Any:
+    return tf1.placeholder(tf.float32, input_shape(subject), INPUT)
+
+
+def outputs_of(subject: Subject, images: Any) -> dict[str, Any]:
+    """By role, the main one first."""
+    model, result = subject.model, Translation(subject.model, images).output
+    if not subject.classifies:
+        return {FEATURES: tf.identity(result, FEATURES)}
+    node = ZOO[model.name].output_node if isinstance(model, Net) else PROBABILITIES
+    if not isinstance(model, Net):
+        result = tf.identity(result, LOGITS)
+    elif not model.predictions_name:  # slim's graph ends at the logits.
+        result = tf.identity(result, node)
+        return {LOGITS: result, PROBABILITIES: tf.nn.softmax(result, name=PROBABILITIES)}
+    if not node.endswith("/Reshape_1"):
+        return {PROBABILITIES: tf.nn.softmax(result, name=node), LOGITS: result}
+    shares = tf.nn.softmax(result, name=node.replace("Reshape_1", "Softmax"))
+    return {PROBABILITIES: tf.reshape(shares, [-1, *shares.shape[1:]], node), LOGITS: result}

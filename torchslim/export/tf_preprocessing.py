@@ -1,0 +1,78 @@
+"""Evaluation preprocessing in TensorFlow's operations, from an image's bytes on."""
+
+from typing import Any
+
+import tensorflow as tf
+
+from torchslim.data.preprocessing import (
+    IMAGENET_DEVIATIONS,
+    IMAGENET_MEANS,
+    VGG_MEANS,
+    Preprocessing,
+)
+
+
+def preprocessed(encoded: Any, how: Preprocessing) -> Any:
+    """One JPEG, PNG, GIF or BMP as the net's input."""
+    image = tf.cast(tf.io.decode_image(encoded, 3, expand_animations=False), tf.float32)
+    if how.channels == 1:  # Greying what is already grey would darken it by a ten-thousandth.
+        was_grey = tf.shape(tf.io.decode_image(encoded, expand_animations=False))[2] < 3
+        image = tf.where(was_grey, image[..., :1], tf.image.rgb_to_grayscale(image))
+    image = _PIPELINES[how.name](image, how)
+    return tf.ensure_shape(image, [how.size, how.size, how.channels])
+
+
+def _resized(image: Any, size: Any) -> Any:
+    return tf.compat.v1.image.resize_bilinear(image[None], size)[0]
+
+
+def _square(image: Any, corner: Any, size: int) -> Any:
+    return image[corner[0] : corner[0] + size, corner[1] : corner[1] + size]
+
+
+def _inception(image: Any, how: Preprocessing) -> Any:
+    return _resized(tf.image.central_crop(image, 0.875), [how.size] * 2) * (2 / 255) - 1
+
+
+def _vgg(image: Any, how: Preprocessing) -> Any:
+    sides = tf.cast(tf.shape(image)[:2], tf.float32)
+    size = tf.cast(tf.math.rint(sides * (how.shorter_side(None) / tf.reduce_min(sides))), tf.int32)
+    return _square(_resized(image, size), (size - how.size) // 2, how.size) - VGG_MEANS.ravel()
+
+
+def _cifarnet(image: Any, how: Preprocessing) -> Any:
+    image = tf.image.resize_with_crop_or_pad(image, how.size, how.size)
+    return tf.image.per_image_standardization(image)
+
+
+def _lenet(image: Any, how: Preprocessing) -> Any:
+    return (tf.image.resize_with_crop_or_pad(image, how.size, how.size) - 128) / 128
+
+
+def _torchvision(image: Any, how: Preprocessing) -> Any:
+    sides = tf.shape(image)[:2]
+    size = sides * round(how.size * 256 / 224) // tf.reduce_min(sides)
+    corner = tf.math.rint((size - how.size) / 2)
+    image = tf.cast(image, tf.float64)
+    for axis, product in (1, "ow,hwc->hoc"), (0, "oh,hwc->owc"):
+        kept = corner[axis] + tf.range(how.size, dtype=tf.float64)
+        weights = _pillow_weights(sides[axis], size[axis], kept)
+        image = tf.floor(tf.einsum(product, weights, image) + 0.5)
+    return tf.cast((image / 255 - IMAGENET_MEANS.ravel()) / IMAGENET_DEVIATIONS.ravel(), tf.float32)
+
+
+def _pillow_weights(inputs: Any, outputs: Any, kept: Any) -> Any:
+    """Its antialiased triangle, in 22-bit fixed point. `tf.image.resize` can be a level off."""
+    step, sources = inputs / outputs, tf.cast(tf.range(inputs), tf.float64)
+    distances = (sources + 0.5 - (kept[:, None] + 0.5) * step) / tf.maximum(step, 1)
+    weights = tf.nn.relu(1 - tf.abs(distances))
+    return tf.floor(weights / tf.reduce_sum(weights, 1, keepdims=True) * 2**22 + 0.5) / 2**22
+
+
+_PIPELINES = {
+    "inception": _inception,
+    "vgg": _vgg,
+    "cifarnet": _cifarnet,
+    "lenet": _lenet,
+    "torchvision": _torchvision,
+}

@@ -1,0 +1,72 @@
+"""A TFLite model of built-in operations. Its input and output are float32 at any precision."""
+
+import warnings
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from torchslim.errors import UsageError
+from torchslim.export.silence import without_native_logs
+from torchslim.export.target import (
+    FEATURES,
+    PROBABILITIES,
+    Loaded,
+    Outputs,
+    Port,
+    Subject,
+    channels_first,
+    channels_last,
+    images_port,
+)
+from torchslim.export.tf_graph import outputs_of, placeholder, session, tf1
+from torchslim.train.devices import core_count
+
+
+@contextmanager
+def exported(
+    subject: Subject, path: Path, precision: str = "float32", calibration: Iterable[Any] = ()
+) -> Iterator[Loaded]:
+    """`calibration` holds the batches from which int8's ranges are taken."""
+    role = PROBABILITIES if subject.classifies else FEATURES
+    with without_native_logs(), warnings.catch_warnings(action="ignore"):
+        path.write_bytes(_converted(subject, role, precision, calibration))
+        interpreter = tf.lite.Interpreter(model_content=path.read_bytes(), num_threads=core_count())
+        interpreter.allocate_tensors()
+    (source,), (result,) = interpreter.get_input_details(), interpreter.get_output_details()
+
+    def run(images: np.ndarray) -> Outputs:
+        rows = []
+        for batch in np.split(channels_last(images), len(images) // source["shape"][0]):
+            interpreter.set_tensor(source["index"], batch)
+            interpreter.invoke()
+            rows.append(interpreter.get_tensor(result["index"]))
+        return {role: channels_first(np.concatenate(rows))}
+
+    inputs = [images_port(source["name"], _shape(source))]
+    yield Loaded("TFLite", inputs, [Port(result["name"], _shape(result), role)], run)
+
+
+def _converted(subject: Subject, role: str, precision: str, calibration: Iterable[Any]) -> bytes:
+    with session() as opened:
+        images = placeholder(subject)
+        output = tf.identity(outputs_of(subject, images)[role], "output")
+        converter = tf1.lite.TFLiteConverter(opened.graph_def, [images], [output])
+    converter.target_spec.supported_ops = {tf.lite.OpsSet.TFLITE_BUILTINS}
+    if precision != "float32":
+        converter.optimizations = {tf.lite.Optimize.DEFAULT}
+    if precision == "float16":
+        converter.target_spec.supported_types = [tf.float16]
+    if precision == "int8":
+        converter.representative_dataset = lambda: ([channels_last(x)] for x in calibration)
+    try:
+        return converter.convert()
+    except tf.lite.ConverterError as error:
+        raise UsageError(f"TFLite has no built-in operation for this model: {error}") from error
+
+
+def _shape(tensor: dict[str, Any]) -> tuple[int | None, ...]:
+    return tuple(None if size < 0 else int(size) for size in tensor["shape_signature"])

@@ -1,0 +1,101 @@
+"""`verify`: runs a checkpoint in TensorFlow and in PyTorch, and compares every end point."""
+
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from torchslim.data.unlabelled import open_images
+from torchslim.errors import UsageError
+from torchslim.export import packages, samples
+from torchslim.export.settings import VerifySettings
+from torchslim.io.files import PathLike
+from torchslim.io.v1 import V1Checkpoint
+from torchslim.io.v2 import V2Checkpoint
+from torchslim.nets.net import Net
+from torchslim.notices import showing_notices
+from torchslim.options import DataOptions
+from torchslim.train.devices import evaluating
+from torchslim.train.evaluation import load_model
+from torchslim.train.settings import paths_as_settings
+from torchslim.weights.recognition import recognise
+from torchslim.weights.saving import save
+from torchslim.weights.source import Source, open_source
+
+
+class EndPoint(NamedTuple):
+    name: str
+    shape: tuple[int, ...]  # For one image, channel first.
+    difference: float  # The largest difference over the largest value.
+
+
+@dataclass(frozen=True)
+class Verified:
+    """What `verify` found."""
+
+    net: str
+    end_points: list[EndPoint]
+    tolerance: float
+    image_count: int
+    independent: bool
+    """Whether the reference is tf_slim's net, and not a graph derived from ours."""
+    reference: str
+    """What the comparison shows, in words."""
+
+    @property
+    def first_failure(self) -> EndPoint | None:
+        """The first end point that differs by more than the tolerance."""
+        return next((each for each in self.end_points if each.difference > self.tolerance), None)
+
+
+def verify(ckpt: PathLike | None = None, **settings: Any) -> Verified:
+    """Compares PyTorch with TensorFlow at each end point. `settings` are the command's flags."""
+    paths_as_settings(settings, ckpt=ckpt)
+    s = VerifySettings.from_keywords(**settings)
+    if not s.ckpt:
+        raise UsageError("Give the checkpoint with --ckpt.")
+    packages.require("tf", "verify")
+    model = load_model(s)
+    options, how = DataOptions(**s.only(DataOptions)), model.transform
+    dataset = open_images(s.data, options, s.dataset_split_name) if s.data else None
+    images = samples.sample_inputs(model, (how.channels, how.size, how.size), dataset, s.count)
+    with showing_notices(False):  # Loading has said it all.
+        source = open_source(s.ckpt).choosing(s.weights)
+    with tempfile.TemporaryDirectory(prefix="torchslim-") as folder:
+        if copied := not isinstance(source.arrays, V1Checkpoint | V2Checkpoint):
+            with showing_notices(False):
+                source = open_source(save(model, Path(folder, "model.ckpt")))
+        obstacle, end_points = _compare(model, source, None if copied else s.scope, images)
+    reference = f"tf_slim's own {model.name}, which is independent of torchslim."
+    if obstacle:
+        reference = (
+            f"a graph derived from torchslim's module, since {obstacle}. That checks the operators "
+            "and the reading of the file, but not the architecture or its constants."
+        )
+    if copied:
+        reference += (
+            " TensorFlow cannot restore this file, so it restored a copy that torchslim wrote."
+        )
+    return Verified(model.name, end_points, s.tolerance, len(images), not obstacle, reference)
+
+
+def _compare(
+    model: Net, source: Source, scope: str | None, images: np.ndarray
+) -> tuple[str | None, list[EndPoint]]:
+    from torchslim.export import references
+
+    prefix = recognise(source, model.name, scope).prefix
+    read = references.reader(source, prefix)
+    found: dict[str, EndPoint] = {}
+    with references.reference_for(model, read) as reference, evaluating(model):
+        for image in images[:, None]:  # Singly, since every map is held twice.
+            theirs = reference.run(image)
+            for name, ours in model.end_points(torch.from_numpy(image)).items():
+                if name in theirs:
+                    difference = samples.difference(ours.numpy().squeeze(), theirs[name].squeeze())
+                    point = EndPoint(name, tuple(ours.shape[1:]), difference)
+                    found[name] = max(found.get(name, point), point)
+    return reference.obstacle, list(found.values())

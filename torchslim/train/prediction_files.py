@@ -1,0 +1,72 @@
+"""Predictions as CSV or JSON, and features as arrays. None of them is held in memory whole."""
+
+import itertools
+import json
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import safetensors
+import safetensors.numpy
+from torch import Tensor
+
+from torchslim.io.files import atomic_write, move_into_place, scratch, sync, writing
+from torchslim.train.reports import write_csv
+
+Prediction = dict[str, Any]
+
+
+def as_rows(predictions: Iterable[Prediction]) -> Iterator[Sequence[Any]]:
+    """A header, then a row an image, with the best class first."""
+    for number, each in enumerate(predictions):
+        if number == 0:
+            places = range(1, len(each["ids"]) + 1)
+            yield ["file", *(f"{k}_{n}" for n in places for k in ("id", "label", "probability"))]
+        columns = zip(each["ids"], each["labels"], each["probabilities"], strict=True)
+        yield [each["file"], *(cell for n, name, p in columns for cell in (n, name, round(p, 6)))]
+
+
+def write_predictions(path: Path, predictions: Iterable[Prediction]) -> None:
+    if path.suffix.lower() == ".csv":
+        write_csv(path, as_rows(predictions))
+        return
+    is_array = path.suffix.lower() == ".json"
+    with atomic_write(path) as file:
+        file.write(b"[\n" * is_array)
+        for number, each in enumerate(predictions):
+            file.write((b"," * is_array + b"\n") * (number > 0) + json.dumps(each).encode())
+        file.write(b"\n" + b"]\n" * is_array)
+
+
+def names_path(features: Path) -> Path:
+    return Path(f"{features}.csv")
+
+
+def write_features(
+    path: Path, batches: Iterator[tuple[list[str], Tensor]], count: int
+) -> tuple[int, ...]:
+    """One array with a row an image, and beside it a CSV that names the rows. Returns its shape."""
+    first, names = next(batches), list[str]()
+    shape = count, *first[1].shape[1:]
+    with writing(path), scratch(path.parent) as folder:
+        folder.mkdir()
+        finished = array = folder / "features.npy"
+        with array.open("wb") as file:
+            header = {"descr": "<f4", "fortran_order": False, "shape": shape}
+            np.lib.format.write_array_header_1_0(file, header)
+            for files, features in itertools.chain([first], batches):
+                names += files
+                file.write(features.contiguous().numpy().data)
+        if path.suffix.lower() == ".safetensors":
+            finished = array.with_suffix(".safetensors")
+            try:
+                safetensors.numpy.save_file({"features": np.load(array, "r")}, finished)
+            except safetensors.SafetensorError as error:
+                raise OSError(str(error)) from error
+        sync(finished)
+        write_csv(folder / "names", [("row", "file"), *enumerate(names)])
+        names_path(path).unlink(missing_ok=True)  # So that it never names another array's rows.
+        move_into_place(finished, path)
+        move_into_place(folder / "names", names_path(path))
+    return shape
