@@ -1,25 +1,32 @@
 """Whole commands, from the start of the process to its end."""
 
-import os
 import subprocess
 import sys
 import tempfile
 from pathlib import Path
+from typing import Any
 
 from benchmarks.race import Work
+
+# A process inherits its parent's peak memory, so a small one stands between.
+_MEASURING = """
+import resource, subprocess, sys
+status = subprocess.call(sys.argv[1:])
+print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)
+sys.exit(status)
+"""
 
 
 def run(*arguments: object) -> tuple[str, float]:
     """The last line that a Python command printed, and its peak memory in MB."""
-    with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryFile("w+") as output:
-        words = [str(each).replace("{out}", folder) for each in arguments]
-        process = subprocess.Popen([sys.executable, *words], stdout=output, stderr=output)
-        _, status, usage = os.wait4(process.pid, 0)
-        output.seek(0)
-        lines = output.read().splitlines() or [""]
-    if status:
-        raise RuntimeError("\n".join(lines))
-    return lines[-1], usage.ru_maxrss / 1024
+    with tempfile.TemporaryDirectory() as folder:
+        words = [sys.executable, *(str(each).replace("{out}", folder) for each in arguments)]
+        streams: Any = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+        done = subprocess.run([sys.executable, "-c", _MEASURING, *words], **streams)
+    if done.returncode:
+        raise RuntimeError(done.stdout)
+    *_, last_line, peak = ["", *done.stdout.splitlines()]
+    return last_line, int(peak) / 1024
 
 
 def command(title: str, count: int, *arguments: object) -> Work:

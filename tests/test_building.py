@@ -119,27 +119,14 @@ def test_pinned_labels_and_existing_output(cli, photos):
     assert (list_splits("out"), len(open_dataset("out"))) == (["train", "validation"], 36)
 
 
-@pytest.mark.parametrize("moment", ["encode_example", "_move_in"])
-def test_an_interrupted_build_does_not_look_complete(photos, monkeypatch, moment):
+def test_an_interrupted_build_leaves_nothing(photos, monkeypatch):
     def stop(*_):
         raise KeyboardInterrupt
 
-    def move_one(stage, folder, outdated, move_in=building._move_in):
-        patch.setattr(
-            Path,
-            "iterdir",
-            lambda _: (p if n == 0 else stop() for n, p in enumerate(stage.glob("*train*"))),
-        )
-        patch.setattr(Path, "unlink", stop)
-        move_in(stage, folder, outdated)
-
-    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(building, moment, stop if moment == "encode_example" else move_one)
+    monkeypatch.setattr(building, "encode_example", stop)
+    with pytest.raises(KeyboardInterrupt):
         build_dataset(photos, "out")
-    with pytest.raises(DataError):
-        open_dataset("out")
-    build_dataset(photos, "out")
-    assert len(open_dataset("out")) == 32
+    assert not list(Path().iterdir())
 
 
 @pytest.fixture

@@ -1,5 +1,7 @@
+import itertools
 import shutil
 import tarfile
+import tempfile
 from pathlib import Path
 
 import ml_dtypes
@@ -7,13 +9,15 @@ import numpy as np
 import pytest
 import reference
 from helpers import assert_identical, flip_byte
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 from reference import tf, tf1
+from tensorflow.python.ops import gen_io_ops as io_ops
 
 from torchslim import CheckpointError, TorchslimError
 from torchslim.io import read_checkpoint, write_checkpoint
+from torchslim.io.records import frame, scan_records
 
 V1_DTYPES = "float32 float64 float16 int8 int16 int32 int64 uint8 uint16 bool complex64 complex128"
 V2_DTYPES = f"{V1_DTYPES} uint32 uint64"
@@ -79,6 +83,56 @@ def test_partitioned_variables_in_shards(version, axis):
     shards[1].unlink()
     with pytest.raises(CheckpointError, match=r"missing|1 of its 2 shards"):
         read_checkpoint("run")
+
+
+@settings(max_examples=25)
+@given(
+    st.data(), st.sampled_from([1, 2]), st.sampled_from(["float32", "float64", "int32", "int64"])
+)
+def test_any_partition_over_any_shards(data, version, dtype):
+    whole = data.draw(
+        arrays.arrays(
+            dtype, arrays.array_shapes(max_dims=3, max_side=200).filter(lambda s: np.prod(s) < 9999)
+        )
+    )
+    axis = data.draw(st.integers(0, whole.ndim - 1))
+    cuts = sorted(
+        {0, whole.shape[axis], *data.draw(st.lists(st.integers(0, whole.shape[axis]), max_size=3))}
+    )
+    shard_count, folder = data.draw(st.integers(1, len(cuts) - 1)), Path(tempfile.mkdtemp(dir="."))
+    specs, parts = [], []
+    for start, stop in itertools.pairwise(cuts):
+        extents = (f"{start},{stop - start}" if n == axis else "-" for n in range(whole.ndim))
+        specs.append(f"{' '.join(map(str, whole.shape))} {':'.join(extents)}")
+        parts.append(whole.take(range(start, stop), axis))
+    names = [f"{folder}/m-{n:05d}-of-{shard_count:05d}" for n in range(shard_count)]
+    for n, name in enumerate(names):
+        own = ["é/w"] * len(specs[n::shard_count]), specs[n::shard_count], parts[n::shard_count]
+        (io_ops.save_slices if version == 1 else io_ops.save_v2)(name, *own)
+    if version == 2:
+        io_ops.merge_v2_checkpoints(names, f"{folder}/m")
+    assert_identical(folder / "m", {"é/w": whole})
+
+
+@given(variables(V2_DTYPES))
+def test_reads_the_constants_that_tensorflow_writes(values):
+    values = {f"c{n}": array for n, array in enumerate(values.values())}
+    with tf.Graph().as_default() as graph:
+        for name, array in values.items():
+            tf.constant(array, name=name)
+    Path("graph.pb").write_bytes(graph.as_graph_def().SerializeToString())
+    for name, array in read_checkpoint("graph.pb").items():
+        np.testing.assert_array_equal(array, values.pop(name), strict=True)
+    assert not values
+
+
+@given(st.lists(st.binary(max_size=300), min_size=1, max_size=5))
+def test_records_agree_with_tensorflow_both_ways(payloads):
+    with tf.io.TFRecordWriter("theirs") as writer:
+        for payload in payloads:
+            writer.write(payload)
+    assert [each for _, _, each in scan_records(Path("theirs"), None)] == payloads
+    assert b"".join(map(frame, payloads)) == Path("theirs").read_bytes()
 
 
 def test_a_tf2_object_graph_does_not_get_in_the_way():

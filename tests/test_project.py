@@ -47,11 +47,23 @@ def test_documented_commands_parse(page, monkeypatch):
             run(shlex.split(command, comments=True))
 
 
-@pytest.mark.parametrize("layer", LAYERS)
-def test_imports_run_one_way(layer):
-    above = {f"torchslim.{name}" for name in LAYERS[LAYERS.index(layer) + 1 :]}
-    for path in (ROOT / "torchslim" / layer).rglob("*.py"):
-        imports = (
-            n for n in ast.walk(ast.parse(path.read_text())) if isinstance(n, ast.ImportFrom)
-        )
-        assert not {".".join(node.module.split(".")[:2]) for node in imports} & above, path
+def imports_of(path):
+    for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            assert node.level == 0, f"{path} has a relative import"
+            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+
+
+def test_imports_run_one_way():
+    for path in (ROOT / "torchslim").rglob("*.py"):
+        layer = path.relative_to(ROOT / "torchslim").parts[0]
+        if layer.startswith("__"):
+            continue
+        above = LAYERS[LAYERS.index(layer) + 1 :] if layer in LAYERS else LAYERS
+        assert layer in LAYERS or layer.endswith(".py"), f"{layer} has no place in the order"
+        banned = [f"torchslim.{name}." for name in above]
+        banned += ["tensorflow.", "tf_slim.", "tf_keras."] * (layer != "export")
+        banned += ["torch."] * (layer == "io")
+        assert not [name for name in imports_of(path) if f"{name}.".startswith((*banned,))], path

@@ -1,5 +1,6 @@
 """Runs that are killed, stopped, damaged, doubled or spread over processes."""
 
+import multiprocessing
 import os
 import shutil
 import signal
@@ -9,6 +10,7 @@ import time
 from pathlib import Path
 
 import numpy as np
+import outputs
 import pytest
 from goldens import difference
 from helpers import assert_identical, flip_byte, python
@@ -93,6 +95,54 @@ def test_a_kill_at_every_moment_of_a_save_resumes(flags, monkeypatch):
         )
 
 
+@pytest.mark.parametrize("job", outputs.JOBS)
+def test_a_kill_at_every_rename_leaves_the_old_output_or_the_new(job, cli, monkeypatch):
+    outputs.write_inputs()
+    cli(*outputs.arguments(job, "old"))
+    versions, moments = {"old": outputs.content(job, "out")}, []
+
+    def snapshot_after(action):
+        def wrapped(*arguments, **keywords):
+            result = action(*arguments, **keywords)
+            moments.append(shutil.copytree("out", f"moment-{len(moments)}"))
+            return result
+
+        return wrapped
+
+    with monkeypatch.context() as patch:
+        for name in "replace", "unlink":
+            patch.setattr(Path, name, snapshot_after(getattr(Path, name)))
+        cli(*outputs.arguments(job, "new"))
+    versions["new"] = outputs.content(job, "out")
+    seen = [outputs.which(outputs.content(job, moment), versions) for moment in moments]
+    assert seen == sorted(seen, reverse=True) and seen[-1] == "new"
+
+
+@pytest.mark.parametrize("job", outputs.JOBS)
+def test_a_write_that_fails_midway_keeps_the_old_output(job, cli):
+    import resource
+
+    outputs.write_inputs()
+    cli(*outputs.arguments(job, "old"))
+    expected, files = outputs.content(job, "out"), sorted(Path("out").rglob("*"))
+    limit = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (3000, limit[1]))  # As a full disk does.
+    try:
+        said = cli(*outputs.arguments(job, "new"), fails=True).err
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limit)
+    assert "Cannot write out" in said and "free space" in said
+    assert (outputs.content(job, "out"), sorted(Path("out").rglob("*"))) == (expected, files)
+
+
+def test_what_a_killed_command_left_is_cleared_a_day_later(small_checkpoint):
+    abandoned, in_use = Path(".torchslim-a.partial"), Path(".torchslim-b.partial")
+    abandoned.mkdir(), in_use.touch()
+    os.utime(abandoned, (0, 0))
+    torchslim.convert(small_checkpoint, "a.pt")
+    assert (abandoned.exists(), in_use.exists()) == (False, True)
+
+
 @pytest.mark.parametrize(("number", "clones"), [(signal.SIGTERM, 1), (signal.SIGINT, 2)])
 def test_a_signal_saves_and_exits(flags, number, clones):
     process = start(
@@ -116,12 +166,29 @@ def test_a_second_run_is_refused(flags, monkeypatch):
         fit(**flags, train_dir="run")
 
 
-def test_a_damaged_newest_checkpoint_falls_back(flags, cli):
+@pytest.mark.parametrize("member", ["data-00000-of-00001", "index", "torchslim.json"])
+@pytest.mark.parametrize("gone", [False, True])
+def test_a_damaged_newest_checkpoint_falls_back(flags, cli, member, gone):
     flags |= {"max_number_of_steps": 2, "save_every_n_steps": 1, "train_dir": "run"}
-    expected = dict(read_checkpoint(fit(**flags).checkpoint))
-    flip_byte(Path("run/model.ckpt-2.data-00000-of-00001"), -1)
+    expected, path = (
+        dict(read_checkpoint(fit(**flags).checkpoint)),
+        Path(f"run/model.ckpt-2.{member}"),
+    )
+    path.unlink() if gone else flip_byte(path, path.stat().st_size // 2)
     assert "Falling back to model.ckpt-1" in cli(*command(flags)[2:]).err
     assert_identical("run", expected)
+
+
+def test_loaders_need_no_fork_and_paths_may_hold_anything(flags, records, monkeypatch):
+    flags |= {"max_number_of_steps": 2, "eval_every_n_steps": 0}
+    data = shutil.copytree(records, "my données [1]/写真")
+    monkeypatch.setattr(
+        multiprocessing.context._default_context,
+        "_actual_context",
+        multiprocessing.get_context("spawn"),
+    )
+    fit(**flags | {"data": data}, num_workers=1, train_dir="é 100% #1")
+    assert_identical("é 100% #1", fit(**flags, num_workers=0, train_dir="plain").checkpoint)
 
 
 def test_a_full_disk_leaves_the_earlier_checkpoint_whole(flags, monkeypatch):

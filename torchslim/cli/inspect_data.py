@@ -7,9 +7,10 @@ import numpy as np
 
 from torchslim.cli.printing import show, show_table
 from torchslim.data import ImageDataset, Preprocessing
+from torchslim.data.class_names import label_text
 from torchslim.data.opening import DataSource
 from torchslim.data.record_dataset import RecordDataset
-from torchslim.data.sheets import contact_sheet, label_text
+from torchslim.data.sheets import contact_sheet
 from torchslim.errors import DataError, listing, plural
 from torchslim.io.files import atomic_write
 from torchslim.io.locate import spare_inputs

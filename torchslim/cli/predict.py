@@ -31,13 +31,13 @@ def run(argv: Sequence[str]) -> None:
     from torchslim.train import prediction, prediction_files, reports
     from torchslim.train.evaluation import load_model
 
+    model = load_model(s, final_endpoint=s.end_point)
     datasets = every_image(paths, DataOptions(**s.only(DataOptions)), s.dataset_split_name)
     if not (count := sum(map(len, datasets))):
         raise DataError("None of the images can be read.")
     if target:
         spare_inputs(target, s.ckpt, s.labels, *paths)
         spare_inputs(prediction_files.names_path(target), s.labels, *paths)
-    model = load_model(s, final_endpoint=s.end_point)
     if target and s.end_point:
         shape = prediction_files.write_features(
             target, prediction.outputs(model, datasets, s), count

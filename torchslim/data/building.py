@@ -9,16 +9,17 @@ from pathlib import Path
 from typing import Any
 
 from torchslim.data import public, sources
+from torchslim.data.committing import committing, finish_pending
 from torchslim.data.dataset import in_threads
 from torchslim.data.encoding import encode_example
-from torchslim.data.shards import UNFINISHED, is_record_file, visible
+from torchslim.data.shards import is_record_file, visible
 from torchslim.data.sources import Item
 from torchslim.data.sources.items import labels_of, number_classes
 from torchslim.data.splits import UNSPLIT, split_in
 from torchslim.data.survey import Surveyed, deal, report, survey
 from torchslim.errors import DataError, UsageError, listing
 from torchslim.io import archive
-from torchslim.io.files import PathLike, atomic_write, reading, scratch, sweep, writing
+from torchslim.io.files import PathLike, atomic_write, reading
 from torchslim.io.records import frame
 from torchslim.options import BuildOptions
 
@@ -85,14 +86,12 @@ def build_from_items(
     ]
     report("Classes too small to have a validation image", absent)
     outdated = _outdated(folder, name, splits, folder / label_file, label_text, options.overwrite)
-    sweep(folder)
-    with writing(folder), scratch(folder) as stage:
+    with committing(folder, outdated) as stage:
         for split, entries in splits.items():
             _write_split(stage, name, split, entries, names, options)
         if label_text:
             with atomic_write(stage / label_file) as file:
                 file.write(label_text)
-        _move_in(stage, folder, outdated)
     return counts
 
 
@@ -133,10 +132,11 @@ def _outdated(
     """The records that this build replaces. Refuses to change what other records mean."""
     if not folder.is_dir():
         return []
+    finish_pending(folder)
     pattern = f"{re.escape(name)}_({'|'.join(splits)})"
     records = list(filter(is_record_file, visible(folder)))
     ours = [file for file in records if re.match(rf"{pattern}(_\d+-of-\d+)?\.tfrecord$", file.name)]
-    if ours and not overwrite and not (folder / UNFINISHED).exists():
+    if ours and not overwrite:
         raise UsageError(f"{ours[0]} exists. Pass --overwrite, or choose another folder.")
     if labels.exists() and labels.read_bytes() != text and not (ours and ours == records):
         raise UsageError(
@@ -170,13 +170,3 @@ def _write_split(
         length = len(entries) * (shard + 1) // count - len(entries) * shard // count
         with atomic_write(folder / f"{name}_{split}{numbering}.tfrecord") as file:
             file.writelines(islice(records, length))
-
-
-def _move_in(stage: Path, folder: Path, outdated: Sequence[Path]) -> None:
-    """Readers refuse the folder for as long as it holds a mixture."""
-    (folder / UNFINISHED).touch()
-    for file in outdated:
-        file.unlink()
-    for file in stage.iterdir():
-        file.replace(folder / file.name)
-    (folder / UNFINISHED).unlink()

@@ -27,6 +27,15 @@ def name_key(name: str) -> str:
     return re.sub(r"[\s_]+", " ", name.casefold()) if len(name) > 1 else name
 
 
+def ids_by_key(names: Sequence[str]) -> dict[str, int]:
+    return {name_key(name): label for label, name in enumerate(names) if name}
+
+
+def label_text(names: Sequence[str] | None, label: int) -> str:
+    name = names[label] if names and 0 <= label < len(names) else ""
+    return name or (str(label) if label >= 0 else "")
+
+
 def as_list(names: Mapping[int, str]) -> list[str] | None:
     return [names.get(label, "") for label in range(max(names) + 1)] if names else None
 

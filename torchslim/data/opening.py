@@ -9,6 +9,7 @@ import numpy as np
 
 from torchslim.data import shards, sources
 from torchslim.data.class_names import as_list, names_beside, names_by_id
+from torchslim.data.committing import finish_pending
 from torchslim.data.dataset import ImageDataset
 from torchslim.data.file_dataset import FileDataset
 from torchslim.data.images import SUFFIXES
@@ -71,6 +72,7 @@ class DataSource:
         self.splits = list(self._records or self._items)
 
     def _record_files(self) -> list[Path]:
+        finish_pending(self._folder)
         if self.path.is_dir():
             files = shards.records_under(self.path)
             wanted = (self._options.dataset_name or "").lower()
@@ -122,7 +124,7 @@ class DataSource:
         folder = dataset.files[0].parent
         folders = [folder, folder.parent] if split_in(folder.name) else [folder]
         if dataset.labels_are_names:  # Every split must number them alike.
-            listed = next((f / "labels.txt" for f in folders if (f / "labels.txt").is_file()), None)
+            listed = next((f / "labels.txt" for f in folders if (f / "labels.txt").exists()), None)
             split = next((split for split in self.splits if split in TRAINING), dataset.split)
             known = self._open_records(split).names_in_records
             return dataset.renumber(names_by_id(listed) if listed else as_list(known) or [])

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from torchslim.data.class_names import name_key
+from torchslim.data.class_names import ids_by_key, name_key
 from torchslim.data.dataset import SKIP_HINT, ImageDataset, Sample
 from torchslim.data.layout import Layout, infer_layout
 from torchslim.data.record_index import IndexBuilder, RecordIndex, parse
@@ -48,7 +48,7 @@ class RecordDataset(ImageDataset):
     def renumber(self, names: Sequence[str]) -> list[str]:
         """Gives labels that are names their ids in `names`. Returns it with any others added."""
         own = [self.names_in_records[label] for label in range(len(self.names_in_records))]
-        ids = {name_key(name): label for label, name in enumerate(names) if name}
+        ids = ids_by_key(names)
         others = {name_key(name): name for name in own if name_key(name) not in ids}
         ids |= {key: label for label, key in enumerate(others, len(names))}
         self.rows["label"] = np.array([ids[name_key(name)] for name in own])[self.labels]

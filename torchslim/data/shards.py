@@ -6,13 +6,13 @@ from collections import defaultdict
 from collections.abc import Iterable
 from pathlib import Path
 
+from torchslim.data.committing import finish_pending
 from torchslim.data.images import SUFFIXES
 from torchslim.data.splits import UNSPLIT, WORDS, split_in
 from torchslim.errors import DataError, listing
 from torchslim.io.compression import record_compression
 from torchslim.io.files import reading
 
-UNFINISHED = ".torchslim-unfinished"  # Marks a folder while the builder moves files into it.
 _RECORD_NAME = re.compile(
     r"(\.(tfrecords?|tfrec|tfr|records?)|\d-of-\d+)(\.(gz|gzip|zlib|z))?$", re.I
 )
@@ -30,16 +30,17 @@ def visible(folder: Path) -> list[Path]:
 def is_record_file(path: Path) -> bool:
     """A record's name is enough, so that a damaged shard is an error and is not passed over."""
     name = path.name.lower()
-    if name.endswith(_NOT_RECORDS) or "tfevents" in name or ".data-" in name or not path.is_file():
+    if name.endswith(_NOT_RECORDS) or "tfevents" in name or ".data-" in name:
         return False
+    if not path.is_file():  # A folder may well be named `flowers.tfrecords`, but not like a shard.
+        return bool(_RECORD_NAME.search(name) and (_SHARD.search(name) or not path.is_dir()))
     return bool(_RECORD_NAME.search(name)) or record_compression(path) is not None
 
 
 def records_under(folder: Path, depth: int = 2) -> list[Path]:
     """Also looks in split folders, and in an only child such as TFDS's version folder."""
+    finish_pending(folder)
     entries = visible(folder)
-    if (folder / UNFINISHED).exists():
-        raise DataError(f"Building {folder} was interrupted. Run `torchslim dataset` again.")
     if files := list(filter(is_record_file, entries)):
         return files
     children = [entry for entry in entries if entry.is_dir()] if depth else []

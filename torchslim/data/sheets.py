@@ -7,16 +7,12 @@ import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 from torch import Tensor
 
+from torchslim.data.class_names import label_text
 from torchslim.data.dataset import ImageDataset
 from torchslim.data.images import to_pillow
 from torchslim.data.preprocessing import Preprocessing
 
 _TILE, _CAPTION = 200, 20
-
-
-def label_text(names: Sequence[str] | None, label: int) -> str:
-    name = names[label] if names and 0 <= label < len(names) else ""
-    return name or (str(label) if label >= 0 else "")
 
 
 def viewable(image: Tensor) -> Image.Image:

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from torchslim.data import ImageDataset, Preprocessing
-from torchslim.data.sheets import label_text
+from torchslim.data.class_names import label_text
 from torchslim.data.unlabelled import open_images
 from torchslim.errors import ExportError, UsageError
 from torchslim.export import checking, packages, samples

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import tensorflow as tf
+from tensorflow.core.protobuf.saved_model_pb2 import SavedModel
 
 from torchslim.data import Preprocessing
 from torchslim.export.target import (
@@ -53,7 +54,7 @@ def exported(subject: Subject, path: Path) -> Iterator[Loaded]:
 
 def _write(subject: Subject, path: Path) -> None:
     how = getattr(subject.model, "transform", None)
-    with session() as opened:
+    with session():
         if isinstance(how, Preprocessing) and how.channels in (1, 3):
             encoded = tf1.placeholder(tf.string, [subject.batch_size], ENCODED)
             with tf.name_scope("preprocessing"):
@@ -69,8 +70,10 @@ def _write(subject: Subject, path: Path) -> None:
             name: tf1.saved_model.predict_signature_def(each, outputs)
             for name, each in inputs.items()
         }
-        builder = tf1.saved_model.Builder(str(path.parent))
-        builder.add_meta_graph_and_variables(
-            opened, [tf.saved_model.SERVING], signatures, strip_default_attrs=True
-        )
-        builder.save()
+        graph = tf1.train.export_meta_graph(strip_default_attrs=True)
+    graph.meta_info_def.tags.append(tf.saved_model.SERVING)
+    for name, signature in signatures.items():
+        graph.signature_def[name].CopyFrom(signature)
+    path.write_bytes(
+        SavedModel(saved_model_schema_version=1, meta_graphs=[graph]).SerializeToString()
+    )

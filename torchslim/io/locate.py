@@ -56,7 +56,7 @@ def locate(given: PathLike) -> Path:
     if any(prefix.parent.glob(f"{glob.escape(prefix.name)}.data-*")):
         raise CheckpointError(f"{index_path(prefix)} is missing. Copy it beside the .data files.")
     others = f" That folder has {listing(other.name for other in beside)}." if beside else ""
-    raise CheckpointError(f"There is no checkpoint at {given}.{others or ' Check the path.'}")
+    raise CheckpointError(f"There is no checkpoint at {given}.{others} Check the path.")
 
 
 def looks_like_checkpoint(path: Path) -> bool:
@@ -89,11 +89,11 @@ def checkpoints_in(folder: Path) -> list[Path]:
     """The prefixes in a folder, by series and then by step."""
     names = set()
     for path in folder.iterdir() if folder.is_dir() else ():  # `glob` hides a lack of permission.
-        if path.name.startswith(".") or not path.is_file():
+        if path.name.startswith("."):
             continue
         if path.suffix == ".index":
             names.add(path.stem)
-        elif prefix_of(path) == path and _may_be_v1(path):
+        elif prefix_of(path) == path and path.is_file() and _may_be_v1(path):
             names.add(_V1_SHARD_SUFFIX.sub("", path.name))
     return [folder / name for name in sorted(names, key=split_step)]
 

@@ -27,6 +27,10 @@ def incoming_path(prefix: Path) -> Path:
     return Path(f"{side_path(prefix)}.new")
 
 
+def exists(prefix: Path) -> bool:
+    return side_path(prefix).exists() or incoming_path(prefix).exists()
+
+
 def encode(content: dict[str, Any]) -> str:
     """`content` as versioned JSON with its own checksum. State dict files embed the same text."""
     document = {"format_version": FORMAT_VERSION, **content}

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from torchslim.data import ImageDataset
-from torchslim.data.class_names import BACKGROUND, name_key
+from torchslim.data.class_names import BACKGROUND, ids_by_key, name_key
 from torchslim.errors import DataError, listing
 
 log = logging.getLogger(__name__)
@@ -36,11 +36,13 @@ def require_labels(dataset: ImageDataset) -> None:
 
 
 def classes_for_training(
-    dataset: ImageDataset, offset: int | None, known: Classes | None, as_slim: bool
+    dataset: ImageDataset, offset: int | None, known: Classes | None, as_slim: bool, resuming: bool
 ) -> Classes:
     """`known`, if that head serves this dataset; else the classes of a new head."""
     count, names = dataset.num_classes + dataset.labels_offset, dataset.class_names
     arranged = _keys if offset is None else lambda names: [*map(name_key, names)]  # Then ids rule.
+    if offset is None and resuming and known and known.offset:
+        offset = known.offset
     if offset is None:
         offset = dataset.labels_offset or _offset_for(dataset, known.count if known else 0, as_slim)
         if offset:
@@ -118,7 +120,7 @@ def by_name(stored: Sequence[str], used: np.ndarray, names: Sequence[str]) -> np
     for shift in 0, 1, -1:  # In order, two classes may share a name, as ImageNet's cranes do.
         if all(0 <= n - shift < count and ours[n - shift] == theirs[n] for n in used):
             return np.arange(len(theirs)) - shift
-    output_of = {name: output for output, name in enumerate(ours)}
+    output_of = ids_by_key(names)
     if unknown := [theirs[label] for label in used if theirs[label] not in output_of]:
         raise DataError(
             f"The model does not know the classes {listing(unknown, 5)}; it has "

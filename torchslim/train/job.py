@@ -118,6 +118,8 @@ def _claim(
     folder = RunFolder(Path(settings.train_dir or f"runs/{name}-{dataset}").expanduser())
     if ranks.is_chief:
         held.enter_context(folder.claimed())
+    else:
+        folder.read_ledger()
     if resumed := folder.newest_whole():
         elsewhere = settings.ckpt and not resumed.title.startswith(str(Path(settings.ckpt)))
         unused = f", not from {settings.ckpt}" if elsewhere else ""

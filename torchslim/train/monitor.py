@@ -11,7 +11,8 @@ import torch
 from torch import Tensor
 from tqdm import tqdm
 
-from torchslim.data.sheets import label_text, tiled, viewable
+from torchslim.data.class_names import label_text
+from torchslim.data.sheets import tiled, viewable
 from torchslim.io.events import EventWriter
 from torchslim.nets.net import Net
 from torchslim.train.batches import to_device

@@ -11,8 +11,7 @@ from torch import Tensor, nn
 from tqdm import tqdm
 
 from torchslim.data import ImageDataset
-from torchslim.data.class_names import names_by_id
-from torchslim.data.sheets import label_text
+from torchslim.data.class_names import label_text, names_by_id
 from torchslim.errors import DataError, UsageError
 from torchslim.nets.net import Net
 from torchslim.train import batches, devices

@@ -52,7 +52,7 @@ def write_confusion(path: Path, scores: Scores) -> None:
 
     def rows() -> Iterable[Sequence[Any]]:
         yield "true \\ predicted", *names
-        for label, name in enumerate(names):
+        for label, name in enumerate(names):  # The whole matrix of 20,000 classes is 3 GB.
             predicted = scores.predictions[scores.labels == label]
             yield name, *np.bincount(predicted, minlength=len(names)).tolist()
 

@@ -49,9 +49,9 @@ class RunFolder:
                     f"Another run is using {self.path}. Stop it, or pass another --train_dir."
                 ) from None
         try:
+            self.read_ledger()
             for partial in filter(Path.is_file, self.path.glob(PARTIAL_PATTERN)):
                 partial.unlink()
-            self._read_ledger()
             self._refuse_intruders()
             yield
         finally:
@@ -70,10 +70,17 @@ class RunFolder:
 
     def newest_whole(self) -> Source | None:
         """The checkpoint to resume from. Every array is verified, so that none fails later."""
-        faults = []
-        for step in reversed(self.steps()):
+        faults, steps = [], self.steps()
+        for stated in state_file.read_state(self.path)[
+            -1:
+        ]:  # Listed or not: its index may be gone.
+            series, step = state_file.split_step(PureWindowsPath(stated).name)
+            if series == _SERIES and steps and step > steps[-1]:
+                steps.append(step)
+        for step in reversed(steps):
             try:
                 source = open_source(self.prefix(step))
+                self._require_side_file(step, steps)
                 for name in source.arrays:
                     source.arrays[name]
             except side_file.NewerFormat:
@@ -87,6 +94,13 @@ class RunFolder:
         if faults:
             raise faults[0]
         return None
+
+    def _require_side_file(self, step: int, steps: list[int]) -> None:
+        """It holds the run's position. One step back is better than a guess, but no further."""
+        earlier = [other for other in steps if other < step][-1:]
+        lost = step in self._written and not side_file.exists(self.prefix(step))
+        if lost and any(side_file.exists(self.prefix(other)) for other in earlier):
+            raise CheckpointError(f"{side_file.side_path(self.prefix(step))} is missing.")
 
     def save(self, step: int, arrays: Iterable[tuple[str, Any]], card: Card) -> None:
         self._written = sorted({*self._written, step})
@@ -114,7 +128,7 @@ class RunFolder:
             self._write_ledger()
             self.announce(latest)
 
-    def _read_ledger(self) -> None:
+    def read_ledger(self) -> None:
         if not self._ledger_path.exists() or not self.steps():
             return
         try:

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from tqdm import tqdm
 
 from torchslim.data import ImageDataset
-from torchslim.data.sheets import label_text
+from torchslim.data.class_names import label_text
 from torchslim.data.splits import UNSPLIT
 from torchslim.errors import DataError, plural
 from torchslim.train import batches, devices

@@ -157,10 +157,7 @@ def classes_of(
     if isinstance(data, ImageDataset):
         require_labels(data)
         as_slim = settings.strict_slim or settings.dataset_name == "imagenet"
-        offset = settings.labels_offset
-        if resuming and offset is None and known and known.offset:
-            offset = known.offset
-        found = classes_for_training(data, offset, known, as_slim)
+        found = classes_for_training(data, settings.labels_offset, known, as_slim, resuming)
     elif names := getattr(data, "classes", None):  # As torchvision's datasets have.
         found = Classes(len(names), [str(name) for name in names])
     elif known or settings.num_classes:

@@ -161,9 +161,10 @@ def plan_model(
     """What the variables do not show comes from `given`, else the file's description, else the
     release that it is, else slim's default."""
     card = source.card or Card()
+    _check_card(card, source.title)
     name = model_name or card.net
     found = recognise(source, name and canonical_name(name), scope)
-    options = {**found.options, **_stored_options(source, card, found.net)}
+    options = {**found.options, **(card.options if card.net == found.net else {})}
     given = {
         key: value for key, value in given.items() if value is not None or key == "num_classes"
     }
@@ -196,14 +197,13 @@ def plan_model(
     return Plan(found.net, found.prefix, options | given, found.ending, preprocessing, assumptions)
 
 
-def _stored_options(source: Source, card: Card, net: str) -> dict[str, Any]:
-    options = card.options if card.net == net else {}
+def _check_card(card: Card, title: str) -> None:
     try:
-        check_options(net, {**options, "image_size": card.image_size})
-        check_options(net, options)
+        for options in (card.options, {"image_size": card.image_size}) if card.net else ():
+            check_options(canonical_name(card.net or ""), options)
+        pipeline_name(card.preprocessing or "inception")
     except UsageError as error:
-        raise CheckpointError(f"The description of {source.title} is wrong: {error}") from None
-    return options
+        raise CheckpointError(f"The description of {title} is wrong. {error}") from None
 
 
 def _first_known(*candidates: tuple[Any, str]) -> tuple[Any, str]:

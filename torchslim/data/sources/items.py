@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from torchslim.data.class_names import as_list, name_key, names_beside, names_by_id
+from torchslim.data.class_names import as_list, ids_by_key, name_key, names_beside, names_by_id
 from torchslim.data.splits import UNSPLIT
 from torchslim.errors import DataError, listing
 
@@ -75,10 +75,10 @@ def number_classes(
                 [folder] if folder else [], "label", ids, {}, lambda: ids
             )
         return list(items), names_by_id(pinned, int(ids.min() > 0 and detection))
-    if pinned is None and folder and (folder / "labels.txt").is_file():
+    if pinned is None and folder and (folder / "labels.txt").exists():
         pinned = folder / "labels.txt"
     names = names_by_id(pinned, detection) if pinned else [""] * detection + _sorted_names(used)
-    by_key = {name_key(name): number for number, name in enumerate(names) if name}
+    by_key = ids_by_key(names)
     if unknown := sorted(str(label) for label in used if name_key(str(label)) not in by_key):
         raise DataError(f"{pinned} does not list the classes {listing(unknown)}. Add them to it.")
     id_of = {label: by_key[name_key(str(label))] for label in used}
