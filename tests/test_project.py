@@ -5,46 +5,70 @@ import shutil
 from pathlib import Path
 
 import pytest
+from goldens import fill_synthetic
+from helpers import python
 
 import torchslim
-from torchslim.cli import run
-from torchslim.cli.flags import Flags
 
 ROOT = Path(__file__).parent.parent
 LAYERS = ["io", "nets", "fast", "data", "weights", "train", "export", "cli"]
 
 
+PAGES = ["README.md", *sorted(f"docs/{page.name}" for page in ROOT.glob("docs/*.md"))]
+
+
 def blocks(page, language):
-    return re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
+    text = (ROOT / page).read_text(encoding="utf-8")
+    return "\n".join(re.findall(rf"```{language}\n(.*?)```", text, re.DOTALL))
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/python.md"])
-def test_python_examples_run(page, small_checkpoint, records, photos):
-    for name in "model.ckpt", "inception_v3.ckpt":
-        torchslim.convert(small_checkpoint, name)
-    shutil.copytree(records, "flowers"), shutil.copy(photos / "red/0.jpg", "rose.jpg")
-    exec("\n".join(blocks(page, "python")), {})
-    assert torchslim.load("out").name == "mobilenet_v1_025"
+@pytest.fixture(scope="module")
+def readers_files(tmp_path_factory, photos, small_checkpoint):
+    """What the manual takes its reader to have, in small."""
+    folder = tmp_path_factory.mktemp("reader")
+    model = torchslim.create_model(
+        "inception_v3", num_classes=3, depth_multiplier=0.1, image_size=107
+    )
+    torchslim.save(fill_synthetic(model), folder / "inception_v3.ckpt")
+    torchslim.convert(small_checkpoint, folder / "model.ckpt")
+    torchslim.data.build_dataset(photos, folder / "flowers", dataset_name="flowers")
+    (
+        shutil.copytree(photos, folder / "photos"),
+        shutil.copy(photos / "red/0.jpg", folder / "rose.jpg"),
+    )
+    return folder
 
 
 @pytest.mark.parametrize(
-    "page", ["README.md", *sorted(f"docs/{p.name}" for p in ROOT.glob("docs/*"))]
+    "page", [p for p in PAGES if re.search("torchslim", blocks(p, "(?:sh|python)"))]
 )
-def test_documented_commands_parse(page, monkeypatch):
-    parse = Flags.parse
+def test_the_manuals_commands_and_examples_run(page, readers_files, cli):
+    shutil.copytree(readers_files, ".", dirs_exist_ok=True)
+    before = set(Path().rglob("*"))
+    for line in blocks(page, "sh").replace("\\\n", " ").splitlines():
+        words = shlex.split(line.replace("torchslim-train", "torchslim train"), comments=True)
+        words += ["--max_number_of_steps=2", "--batch_size=4", "--clone_on_cpu"] * (
+            "train" in words
+        )
+        match words:
+            case ["torchslim", *arguments]:
+                cli(*arguments)
+            case ["python", script, *arguments]:
+                python(ROOT / script, *arguments)
+            case ["torchrun", *arguments]:
+                python("-m", "torch.distributed.run", "--local_addr=127.0.0.1", *arguments)
+            case [script, *_]:  # These install packages, or run these very tests.
+                assert (ROOT / script).parent.name == "scripts" and (ROOT / script).is_file()
+    exec(blocks(page, "python"), {})
+    assert set(Path().rglob("*")) > before
 
-    def parse_and_stop(flags):
-        raise SystemExit(parse(flags))
 
-    monkeypatch.setattr(Flags, "parse", parse_and_stop)
-    text = (
-        "".join(blocks(page, "sh"))
-        .replace("\\\n", " ")
-        .replace("torchslim-train", "torchslim train")
-    )
-    for command in re.findall(r"\btorchslim (\w.*)", text):
-        with pytest.raises(SystemExit):
-            run(shlex.split(command, comments=True))
+@pytest.mark.parametrize("page", PAGES)
+def test_links_lead_somewhere(page):
+    for target, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", (ROOT / page).read_text("utf-8")):
+        text = ((ROOT / page).parent / target if target else ROOT / page).read_text("utf-8")
+        headings = re.findall(r"^#+ (.*)", text, re.MULTILINE)
+        assert not anchor or anchor in [each.lower().replace(" ", "-") for each in headings]
 
 
 def imports_of(path):

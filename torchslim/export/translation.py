@@ -19,7 +19,7 @@ from torchslim.nets.layers import Layer
 from torchslim.weights.naming import Variable, variables_of
 from torchslim.weights.saving import top_scope
 
-_CURE = "docs/export.md lists what can be translated; --format=onnx takes any layer."
+_CURE = "The manual's export page lists the layers that translate. ONNX takes many more."
 
 
 class _Call(nn.Module):
