@@ -20,7 +20,8 @@ from helpers import assert_identical
 
 import torchslim
 from torchslim import UsageError, create_model
-from torchslim.nets.net import Net, family_defaults
+from torchslim.nets.families import family_defaults
+from torchslim.nets.net import Net
 from torchslim.nets.registry import ZOO
 from torchslim.train import recipe
 from torchslim.weights.naming import variables_of
