@@ -13,6 +13,6 @@ model = torchslim.load(checkpoint, final_endpoint="conv5_3")  # Reads no fc weig
 
 # `model.transform` would crop to 224x224, so subtract VGG's means from the whole image instead.
 pixels = np.array(Image.open(image).convert("RGB").resize((400, 300)), np.float32)
-batch = torch.from_numpy(pixels - np.float32([123.68, 116.78, 103.94])).permute(2, 0, 1)[None]
+batch = torch.from_numpy(pixels - [123.68, 116.78, 103.94]).float().permute(2, 0, 1)[None]
 with torch.no_grad():
     print(list(model(batch).shape))

@@ -6,6 +6,7 @@ import os
 import re
 import shutil
 import sys
+import tarfile
 from pathlib import Path
 
 import pytest
@@ -217,3 +218,16 @@ def test_a_newer_format_is_refused_by_name(name, monkeypatch):
         torchslim.save(torchslim.create_model("lenet", final_endpoint="conv1"), name)
     with pytest.raises(CheckpointError, match=f"{name}.* has format version 7.*Upgrade"):
         torchslim.load(name)
+
+
+def test_a_plain_tar_never_gives_part_of_its_files(photos):
+    shutil.copytree(photos, "photos"), os.link("photos/red/0.jpg", "photos/red/linked.jpg")
+    whole = Path(shutil.make_archive("photos", "tar", ".", "photos")).read_bytes()
+    assert build_dataset("photos.tar", "out", validation_fraction=0)["train"].total() == 37
+    with tarfile.open("photos.tar") as tar:
+        at = tar.getmembers()[20].offset
+    flipped, zeroed = (whole[:at] + new + whole[at + len(new) :] for new in (b"\1", bytes(512)))
+    for damaged in whole[:at], whole[: at + 99], flipped, zeroed:
+        Path("photos.tar").write_bytes(damaged)
+        with pytest.raises(TorchslimError, match="damaged or cut short"):
+            build_dataset("photos.tar", "other")

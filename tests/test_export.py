@@ -269,12 +269,24 @@ def test_nothing_of_the_users_is_replaced(cli, small_checkpoint, records):
     shutil.copytree(records, "records")
     assert "names other classes" in refused("--output=records/m.pb", "--overwrite")
     assert Path("records/labels.txt").read_bytes() == (records / "labels.txt").read_bytes()
-    cli("export", "--ckpt", small_checkpoint, "--output=m.pb")
-    assert "Pass --overwrite" in refused("--output=m.pb")
-    assert "would replace" in refused("--ckpt=m.pb", "--output=m.pb", "--overwrite")
+    cli("export", "--ckpt", small_checkpoint, "--output=a/m.pb")
+    assert "Pass --overwrite" in refused("--output=a/m.pb")
+    assert "would replace" in refused("--ckpt=a/m.pb", "--output=a/m.pb", "--overwrite")
     Path("names.txt").write_text("\n".join("abcdefg"))
-    cli("export", "--ckpt", small_checkpoint, "--output=m.pb", "--labels=names.txt", "--overwrite")
-    assert Path("labels.txt").read_text().split() == list("abcdefg")
+    renamed = "--output=a/m.pb", "--labels=names.txt", "--overwrite"
+    Path("a/other.tflite").touch()
+    assert "names other classes" in refused(*renamed)
+    Path("a/other.tflite").unlink()
+    cli("export", "--ckpt", small_checkpoint, *renamed)
+    assert Path("a/labels.txt").read_text().split() == list("abcdefg")
+
+
+def test_a_bad_calibration_image_is_named(cli, small_checkpoint, photos):
+    shutil.copytree(photos / "red", "red")
+    Path("red/z.jpg").write_bytes(Path("red/0.jpg").read_bytes()[:700])
+    flags = "--data=red", "--precision=int8", "--output=phone/m.tflite"
+    assert "red/z.jpg" in cli("export", "--ckpt", small_checkpoint, *flags, fails=True).err
+    assert [path.name for path in Path().iterdir()] == ["red"]
 
 
 @pytest.mark.parametrize(

@@ -11,6 +11,7 @@ import torch.distributed as dist
 from goldens import difference, fill_synthetic
 from helpers import python
 from torch.nn.parallel import DistributedDataParallel
+from torch.nn.utils import prune
 
 import torchslim
 from torchslim.nets.net import Net
@@ -147,3 +148,41 @@ def test_every_public_name_has_a_docstring():
                 names[f"{kind.__name__}.{name}"] = getattr(kind, name)
     docs = {name: inspect.getdoc(each) or "" for name, each in names.items()}
     assert not [name for name, doc in docs.items() if not doc or doc.startswith(f"{name}(")]
+
+
+@pytest.mark.parametrize("change", ["hook", "pruned", "own head"])
+def test_a_changed_net_trains_and_scores_as_it_is(change, records):
+    model, calls = torchslim.create_model("cifarnet", num_classes=3), []
+    if change == "hook":
+        model.register_forward_pre_hook(lambda _, inputs: calls.append(len(inputs[0])))
+    elif change == "pruned":
+        prune.l1_unstructured(model.conv2, "weight", 0.5)
+    else:
+        model.logits = torch.nn.Linear(192, 3)
+    assert torchslim.fit(model, records, max_number_of_steps=3, batch_size=5).step == 3
+    assert torchslim.evaluate(model, records, dataset_split_name="train").count == 27
+    assert change != "hook" or {5, 27} <= set(calls)
+    with pytest.raises(torchslim.UsageError, match="would change this net's answers"):
+        torchslim.optimize(model)
+
+
+@torch.no_grad()
+def test_optimize_keeps_each_branchs_activation():
+    model = small("inception_v2").eval()
+    model.Mixed_3b.Branch_1.Conv2d_0a_1x1.activation = torch.nn.Tanh()
+    assert difference(torchslim.optimize(model)(images := batch(model)), model(images)) < 1e-5
+
+
+@pytest.mark.parametrize("level", ["highest", "high", "medium"])
+def test_scoring_puts_the_matmul_precision_back(level, small_checkpoint, records, request):
+    request.addfinalizer(lambda: torch.set_float32_matmul_precision("highest"))
+    torch.set_float32_matmul_precision(level)
+    torchslim.evaluate(small_checkpoint, records, labels_offset=0)
+    assert torch.get_float32_matmul_precision() == level and torch.backends.cudnn.allow_tf32
+
+
+def test_what_cannot_be_done_to_a_cut_net_is_refused():
+    with pytest.raises(torchslim.UsageError, match="no place for a classifier"):
+        torchslim.create_model("lenet", final_endpoint="pool2").reset_classifier(5)
+    with pytest.raises(torchslim.UsageError, match="layer_2/depthwise_output, layer_3"):
+        torchslim.create_model("mobilenet_v2_035", final_endpoint="depthwise_output")

@@ -245,3 +245,8 @@ run = torchslim.fit({str(small_checkpoint)!r}, {str(records)!r}, max_number_of_s
 torchslim.save(torchslim.load(run.checkpoint), "out.ckpt")
 print("tensorflow" in sys.modules)"""
     assert python("-c", program).stdout == "False\n"
+
+
+def test_a_dense_layer_gives_away_an_unusual_size():
+    arrays = slim_arrays(create_model("cifarnet", image_size=24))
+    assert load(reference.write_v2("cifar.ckpt", arrays)).image_size == 24

@@ -89,3 +89,12 @@ def test_a_bad_image_leaves_no_output_or_is_skipped(predict, photos):
 )
 def test_mistakes(predict, photos, flags, message):
     assert message in predict(photos / "red", *flags, fails=True).err
+
+
+def test_predictions_are_probabilities_and_replace_nothing_unasked(predict, photos):
+    Path("photos").mkdir(), Path("photos/red").symlink_to(photos / "red")
+    Path("photos/loop").symlink_to(Path("photos").absolute())
+    flags = "photos", "--end_point=Predictions", "--output=p.npy"
+    predict(*flags)
+    assert np.allclose(np.load("p.npy").sum(1), np.ones(12))
+    assert "--overwrite" in predict(*flags, fails=True).err

@@ -47,7 +47,7 @@ def run(argv: Sequence[str]) -> None:
         return
     predictions = prediction.top_classes(model, datasets, s)
     if target:
-        prediction_files.write_predictions(target, predictions)
+        prediction_files.write_classes(target, predictions)
         show(f"Wrote {target}: {plural(count, 'image')}")
     elif s.csv:
         for line in reports.csv_lines(prediction_files.as_rows(predictions)):
@@ -65,6 +65,8 @@ def _target(s: PredictSettings) -> Path | None:
         raise UsageError(
             f"{what} to an --output that ends in {listing(suffixes, separator=' or ')}."
         )
+    if target and target.exists() and not s.overwrite:
+        raise UsageError(f"{target} exists. Pass --overwrite to replace it.")
     if s.json and s.csv:
         raise UsageError("Choose one of --json and --csv.")
     return target

@@ -1,14 +1,18 @@
 """Where an export goes: the model's file, and `labels.txt` beside it."""
 
+import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from torchslim.data.class_names import names_by_id
+from torchslim.data.shards import visible
 from torchslim.errors import DataError, UsageError, listing
 from torchslim.export.settings import SUFFIXES, ExportSettings
 from torchslim.io.files import atomic_write, move_into_place, sync
 from torchslim.io.locate import spare_inputs
+
+log = logging.getLogger(__name__)
 
 _SAVED_MODEL, _LABELS = "saved_model.pb", "labels.txt"
 
@@ -44,21 +48,30 @@ class Destination:
     def labels(self) -> Path:
         return self.file.with_name(_LABELS)
 
-    def require_free(self, names: Sequence[str] | None, s: ExportSettings) -> None:
+    @property
+    def nearest_folder(self) -> Path:
+        """That exists. A scratch folder there is on the output's own file system."""
+        return next(folder for folder in self.file.parents if folder.exists())
+
+    def require_free(self, names: Sequence[str], s: ExportSettings) -> None:
         spare_inputs(self.file, s.ckpt, s.data, s.labels)
         if self.format == "saved_model" and any(self.path.glob("variables/*")):
             raise UsageError(f"{self.path} is another program's SavedModel. Choose another folder.")
         if self.file.exists() and not s.overwrite:
             raise UsageError(f"{self.path} exists. Pass --overwrite to replace it.")
-        if names and self.labels.exists() and not self._lists(names):
-            spare_inputs(self.labels, s.data, s.labels)
-            # Without the model, it is not from an earlier export to this place.
-            if not (s.overwrite and self.file.exists()):
-                raise UsageError(
-                    f"{self.labels} names other classes. Export to another folder, or remove it."
-                )
+        if not self.labels.exists() or self._lists(names):
+            return
+        if not names:
+            log.warning("%s is not this model's: it has no classes", self.labels)
+        elif visible(self.file.parent) != sorted([self.file, self.labels], key=str):
+            # It may be a dataset's, or another model's.
+            raise UsageError(
+                f"{self.labels} names other classes. Export to another folder, or remove it."
+            )
+        else:
+            spare_inputs(self.labels, s.labels)
 
-    def take(self, file: Path, names: Sequence[str] | None) -> None:
+    def take(self, file: Path, names: Sequence[str]) -> None:
         """Moves `file` in from its scratch folder. Labels never lie beside another's model."""
         sync(file)
         staged_labels = file.with_name(_LABELS)
@@ -66,6 +79,7 @@ class Destination:
             with atomic_write(staged_labels) as written:
                 written.writelines(f"{name}\n".encode(errors="replace") for name in names)
         if not self.file.parent.exists():
+            self.file.parent.parent.mkdir(parents=True, exist_ok=True)
             move_into_place(file.parent, self.file.parent)
             return
         if staged_labels.exists():

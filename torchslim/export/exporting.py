@@ -4,7 +4,7 @@ import copy
 import importlib
 import logging
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -84,8 +84,8 @@ def export_model(
         known = class_names(model, width, s.labels) if width else None
         names = [" ".join(label_text(known, n).splitlines()) for n in range(width)]
         destination.require_free(names, s)
-        sweep(destination.path.parent)
-        with writing(destination.path), scratch(destination.path.parent) as folder:
+        sweep(destination.nearest_folder)
+        with writing(destination.path), scratch(destination.nearest_folder) as folder:
             folder.mkdir()
             file = folder / destination.file.name
             classes = Classes(width, known, getattr(model, "labels_offset", 0) or None)
@@ -133,7 +133,8 @@ def _write_and_check(
         if s.precision == "float32":
             return report(loaded)
     log.info("Quantising to %s", s.precision)
-    with writer.exported(subject, file, s.precision, _calibration(subject, s)) as loaded:
+    calibration = _calibration(subject, held_out, s) if s.precision == "int8" else []
+    with writer.exported(subject, file, s.precision, calibration) as loaded:
         if math.isinf(quantised := checking.largest_difference(subject, loaded, images)):
             raise ExportError(f"The model overflows {s.precision}. Export it in float32.")
         return report(loaded, quantised)
@@ -175,10 +176,15 @@ def _images(s: ExportSettings, *splits: str | None) -> ImageDataset | None:
     return open_images(s.data, DataOptions(**s.only(DataOptions)), *splits) if s.data else None
 
 
-def _calibration(subject: Subject, s: ExportSettings) -> Iterator[np.ndarray]:
+def _calibration(
+    subject: Subject, scored: ImageDataset | None, s: ExportSettings
+) -> list[np.ndarray]:
     dataset = _images(s, "train", s.dataset_split_name)
-    assert dataset is not None
+    assert dataset is not None and scored is not None
+    if dataset.split == scored.split:
+        log.warning("The data has no held-out split, so it is scored on images that calibrate it")
     indices, size = samples.spread(dataset, s.calibration_images), subject.batch_size or 1
-    for start in range(0, len(indices), size):
-        batch = np.resize(indices[start : start + size], size).tolist()
-        yield samples.inputs_from(dataset, batch, subject.model)
+    batches = (
+        np.resize(indices[n : n + size], size).tolist() for n in range(0, len(indices), size)
+    )
+    return [samples.inputs_from(dataset, batch, subject.model) for batch in batches]

@@ -32,7 +32,9 @@ class OutputSettings(Options):
     batch_size: int | None = option(None, "fix it (default: any)", at_least=1, at_most=4096)
     labels: str | None = option(None, "a labels.txt (default: the checkpoint's, or ImageNet's)")
     overwrite: bool = option(False, "replace the output, and the labels.txt beside it")
-    calibration_images: int = option(200, "of the training split, for int8", at_least=1, rare=True)
+    calibration_images: int = option(
+        200, "of the training split, for int8", at_least=1, at_most=5000, rare=True
+    )
     scored_images: int = option(1000, "the most that accuracy is taken on", at_least=1, rare=True)
     labels_offset: int | None = option(None, "subtracted from --data's labels", rare=True)
 

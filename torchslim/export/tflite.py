@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 import tensorflow as tf
+from tensorflow.lite.python.convert_phase import ConverterError
 
 from torchslim.errors import UsageError
 from torchslim.export.silence import without_native_logs
@@ -64,8 +65,9 @@ def _converted(subject: Subject, role: str, precision: str, calibration: Iterabl
         converter.representative_dataset = lambda: ([channels_last(x)] for x in calibration)
     try:
         return converter.convert()
-    except tf.lite.ConverterError as error:
-        raise UsageError(f"TFLite has no built-in operation for this model: {error}") from error
+    except ConverterError as error:
+        reason = str(error).strip().splitlines()[0]
+        raise UsageError(f"TFLite's converter refuses this model: {reason}") from error
 
 
 def _shape(tensor: dict[str, Any]) -> tuple[int | None, ...]:

@@ -2,6 +2,7 @@
 
 import copy
 import itertools
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,7 +12,7 @@ from torch import Tensor, nn
 from torchslim.errors import UsageError
 from torchslim.fast.fused import FusedConv
 from torchslim.fast.memory import prime_allocator
-from torchslim.fast.rewriting import pool_then_pointwise, with_children
+from torchslim.fast.rewriting import alteration, pool_then_pointwise, with_children
 from torchslim.nets.containers import Branches, Chain, Container, joined_shape
 from torchslim.nets.inception_resnet_v2 import ScaledResidual
 from torchslim.nets.layers import Conv2d, Dropout, Layer
@@ -20,7 +21,8 @@ from torchslim.nets.window import Shape
 
 # Activations below this size stay in the cache, and in memory that the allocator has kept.
 _CHUNK_BYTES = 4 << 20
-_LARGEST_CHUNK = 64
+_ALIKE = {nn.ReLU}, {nn.ReLU6}  # Activations with no settings, which siblings can share.
+_GROWTH, _LARGEST_CHUNK = 4, 64
 
 
 def optimize(model: Net) -> "Optimized":
@@ -30,6 +32,8 @@ def optimize(model: Net) -> "Optimized":
     """
     if not isinstance(model, Net):
         raise UsageError("optimize takes a net from torchslim.load or torchslim.create_model.")
+    if reason := alteration(model):
+        raise UsageError(f"optimize would change this net's answers, since {reason}.")
     return Optimized(model)
 
 
@@ -73,9 +77,9 @@ class Stages(Chain):
         ):
             return super().forward(_channels_last(x))
         shape = Shape(*x.shape[1:])
-        if shape not in self._tiers:
-            self._tiers = {shape: self._plan(shape)}
-        return _run_tiers(self._tiers[shape], x)
+        tiers = self._tiers.get(shape) or self._plan(shape)
+        self._tiers = {shape: tiers}
+        return _run_tiers(tiers, x)
 
     def _plan(self, shape: Shape) -> list[tuple[int, list[Layer]]]:
         """Runs of layers, each with how many images it takes at once. That only ever grows."""
@@ -84,12 +88,10 @@ class Stages(Chain):
             itertools.accumulate(self, lambda s, layer: layer.output_shape(s), initial=shape)
         )
         for n, layer in enumerate(self):
-            largest, chunk = max(4 * c * h * w for c, h, w in sizes[n:]), 1
-            while (
-                4 * chunk * largest <= _CHUNK_BYTES * max(torch.get_num_threads(), 2)
-                and chunk < _LARGEST_CHUNK
-            ):
-                chunk *= 4
+            image_bytes = max(map(math.prod, sizes[n:])) * torch.float32.itemsize
+            budget, chunk = _CHUNK_BYTES * max(torch.get_num_threads(), 2), 1
+            while _GROWTH * chunk * image_bytes <= budget and chunk < _LARGEST_CHUNK:
+                chunk *= _GROWTH
             if not tiers or tiers[-1][0] != chunk:
                 tiers.append((chunk, []))
             tiers[-1][1].append(layer)
@@ -144,10 +146,12 @@ class _MergedBranches(Layer):
     def __init__(self, branches: Sequence[Layer]) -> None:
         super().__init__()
         rests: list[Any] = [rewrite(branch) for branch in branches]
-        firsts = [next(iter(rest)) if isinstance(rest, Container) else None for rest in rests]
+        firsts: list[Any] = [next(iter(r)) if isinstance(r, Container) else None for r in rests]
         merged = {n: first for n, first in enumerate(firsts) if _is_pointwise(first)}
-        self.shared = FusedConv.side_by_side([*merged.values()]) if merged else None  # type: ignore[list-item]
-        self.widths = [len(first.weight) if n in merged else 0 for n, first in enumerate(firsts)]  # type: ignore[union-attr,arg-type]
+        if {type(first.activation) for first in merged.values()} not in _ALIKE:
+            merged = {}
+        self.shared = FusedConv.side_by_side([*merged.values()]) if merged else None
+        self.widths = [len(first.weight) if n in merged else 0 for n, first in enumerate(firsts)]
         for n in merged:
             del rests[n]._modules[next(iter(rests[n]._modules))]
         self.rests = nn.ModuleList(rests)

@@ -8,8 +8,22 @@ from torch import nn
 
 from torchslim.nets.containers import Chain
 from torchslim.nets.layers import AvgPool, Conv2d
+from torchslim.nets.net import Net
 
 Module = TypeVar("Module", bound=nn.Module)
+
+
+def alteration(net: Net) -> str | None:
+    """What a user has changed that a fast form would bypass, in words. None if nothing."""
+    for name, module in net.named_modules():
+        place = name or type(net).__name__
+        hooks = module._forward_hooks, module._forward_pre_hooks, module._backward_hooks
+        if any(hooks) or module._backward_pre_hooks:
+            return f"{place} has a hook"
+        is_ours = type(module).__module__.startswith("torchslim.") and "forward" not in vars(module)
+        if not is_ours and "activation" not in name.split("."):
+            return f"{place} is not one of torchslim's own layers"
+    return None
 
 
 def with_children(module: Module, rewrite: Callable[[nn.Module], nn.Module]) -> Module:

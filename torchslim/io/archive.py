@@ -9,7 +9,7 @@ from pathlib import Path, PureWindowsPath
 from typing import Any
 
 from torchslim import limits
-from torchslim.errors import TorchslimError
+from torchslim.errors import TorchslimError, listing
 from torchslim.io.cache import cache_path, require_plausible, require_space, stamp
 from torchslim.io.files import not_a, opened, staged
 
@@ -21,6 +21,16 @@ _LONGEST_HEADER = 1 << 20
 
 
 class _Member(tarfile.TarInfo):
+    @classmethod
+    def fromtarfile(cls, tar: tarfile.TarFile) -> Any:
+        """tarfile takes any bad header after the first for the archive's end."""
+        try:
+            return super().fromtarfile(tar)
+        except tarfile.EOFHeaderError:  # type: ignore[attr-defined]
+            raise
+        except tarfile.HeaderError as error:
+            raise tarfile.ReadError(str(error)) from error
+
     def _proc_member(self, tar: tarfile.TarFile) -> tarfile.TarInfo:
         """tarfile's hook for subclasses. It would read a header of any stated length at once."""
         if self.size < 0 or (self.size > _LONGEST_HEADER and not self.isfile()):
@@ -29,7 +39,7 @@ class _Member(tarfile.TarInfo):
 
 
 def unpacked(archive: Path, failure: type[TorchslimError]) -> Path:
-    """The folder that holds the archive's regular files. Links and devices are left out."""
+    """The folder that holds the archive's files. Symbolic links and devices are left out."""
     with opened(archive, failure) as file:
         folder = cache_path("archives", archive.resolve(), stamp(archive))
         if folder.is_dir():
@@ -55,25 +65,35 @@ def unpacked(archive: Path, failure: type[TorchslimError]) -> Path:
 def _extract(
     tar: tarfile.TarFile, folder: Path, archive: Path, failure: type[TorchslimError]
 ) -> None:
-    packed, total = archive.stat().st_size, 0
+    def inside(name: str) -> Path:
+        path = PureWindowsPath(name)  # Splits on both separators and knows drives.
+        if path.anchor or ".." in path.parts:
+            raise failure(f"{archive} is refused: {name!r} points outside its folder.")
+        return folder.joinpath(*path.parts)
+
+    packed, total, left_out = archive.stat().st_size, 0, []
     for count, member in enumerate(tar, 1):
-        require_plausible(
-            total := total + tarfile.BLOCKSIZE + member.size, archive, failure, packed
-        )
+        original = inside(member.linkname) if member.islnk() else None
+        size = original.stat().st_size if original and original.is_file() else member.size
+        require_plausible(total := total + tarfile.BLOCKSIZE + size, archive, failure, packed)
         if count > limits.ARCHIVE_MEMBERS:
             raise failure(
                 f"{archive} has over {limits.ARCHIVE_MEMBERS:,} files. Unpack it yourself."
             )
-        source = tar.extractfile(member) if member.isfile() else None
-        if source is None:
+        if not (member.isfile() or (original and original.is_file())):
+            left_out += [member.name] * (not member.isdir())
             continue
-        name = PureWindowsPath(member.name)  # Splits on both separators and knows drives.
-        if name.anchor or ".." in name.parts:
-            raise failure(f"{archive} is refused: {member.name!r} points outside its folder.")
-        require_space(folder, member.size, archive)
-        target = folder.joinpath(*name.parts)
+        target = inside(member.name)
+        require_space(folder, size, archive)
         target.parent.mkdir(parents=True, exist_ok=True)
-        with target.open("wb") as file:
-            shutil.copyfileobj(source, file, 1 << 20)
-    while tar.fileobj.read(1 << 20):  # gzip checks its CRC only at the very end.
+        if original is None:
+            with target.open("wb") as file:
+                shutil.copyfileobj(tar.extractfile(member), file, 1 << 20)  # type: ignore[arg-type]
+        elif original != target:
+            shutil.copyfile(original, target)
+    while rest := tar.fileobj.read(1 << 20):  # gzip checks its CRC only at the very end.
         require_plausible(tar.fileobj.tell(), archive, failure, packed)
+        if rest.strip(b"\0"):
+            raise tarfile.ReadError("there is more after its end")
+    if left_out:
+        log.warning("Leaving out links and devices in %s: %s", archive, listing(left_out))

@@ -29,8 +29,8 @@ class Chain(Container):
         return x
 
     def output_shape(self, shape: Shape) -> Shape:
-        for layer in self:
-            shape = layer.output_shape(shape)
+        for layer in self:  # A user may have put a layer of PyTorch's in, most often as the head.
+            shape = layer.output_shape(shape) if isinstance(layer, Layer) else shape
         return shape
 
     def up_to(self, end_point: str) -> Layer | None:
@@ -38,7 +38,7 @@ class Chain(Container):
             return self
         before: list[tuple[str, Layer]] = []
         for name, layer in zip(self._modules, self, strict=True):
-            if (part := layer.up_to(end_point)) is not None:
+            if isinstance(layer, Layer) and (part := layer.up_to(end_point)) is not None:
                 return Chain([*before, (name, part)])
             before.append((name, layer))
         return None

@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, fx, nn
 
-from torchslim.errors import UsageError, suggestion
+from torchslim.errors import UsageError, listing, suggestion
 from torchslim.nets.activations import by_name
 from torchslim.nets.blueprint import Blueprint, build_in_turn
 from torchslim.nets.containers import Chain
@@ -174,6 +174,11 @@ class Net(nn.Module):
     def reset_classifier(self, num_classes: int | None) -> None:
         """Replaces the head, and the auxiliary head if any, with new ones for `num_classes`."""
         fresh = Net(self.name, **{**self.options, "num_classes": num_classes})
+        if fresh.num_classes != (num_classes or 0):
+            raise UsageError(
+                f"This {self.name} ends at {self.options['final_endpoint']}, so it has no place "
+                "for a classifier. Make it with num_classes=0, and without final_endpoint."
+            )
         like = next(self.parameters())
         for name in self.head_names:
             delattr(self, name)
@@ -263,8 +268,11 @@ def _cut(stages: Chain, end_point: str) -> Chain:
         short_names = [name.rpartition("/")[2] for name in names]
         hint = suggestion(end_point, short_names + names)
         raise UsageError(f"There is no end point {end_point!r} to stop at. {hint}")
-    full_name = end_point if end_point in names else min(matches, key=len)
-    return cast(Chain, stages.up_to(full_name))
+    depth = min((name.count("/") for name in matches), default=0)
+    meant = [end_point] if end_point in names else [n for n in matches if n.count("/") == depth]
+    if len(meant) > 1:
+        raise UsageError(f"Which end point is {end_point!r}? Choose from {listing(meant)}.")
+    return cast(Chain, stages.up_to(meant[0]))
 
 
 def _record(found: dict[str, Tensor], thread: int, layer: Layer, _: Any, output: Tensor) -> None:

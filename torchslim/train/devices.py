@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from typing import Any
 
 import torch
@@ -10,6 +10,7 @@ from torch import nn
 
 from torchslim.errors import TrainingError, UsageError
 from torchslim.fast.inference import optimize
+from torchslim.fast.rewriting import alteration
 from torchslim.nets.net import Net
 
 _REPAID_AFTER = 16  # Images.
@@ -37,7 +38,7 @@ def autocast(device: torch.device, dtype: torch.dtype | None) -> AbstractContext
 def for_inference(model: nn.Module, image_count: int, device: torch.device) -> nn.Module:
     """The optimised form, where there are enough images to repay making it."""
     worth_it = isinstance(model, Net) and device.type == "cpu" and image_count >= _REPAID_AFTER
-    return optimize(model) if worth_it else model  # type: ignore[arg-type]
+    return optimize(model) if worth_it and not alteration(model) else model  # type: ignore[arg-type]
 
 
 def autocast_dtype(precision: str, device: torch.device) -> torch.dtype | None:
@@ -96,17 +97,19 @@ def overriding(owner: Any, name: str, value: Any) -> Iterator[None]:
 def full_float32() -> Iterator[None]:
     """cuDNN rounds float32 to TF32 by default, which breaks agreement with TensorFlow."""
     backends: Any = torch.backends
-    cudnn, matmul = backends.cudnn, backends.cuda.matmul
-    before = {owner: owner.fp32_precision for owner in (cudnn.conv, cudnn.rnn, matmul)}
+    cudnn, onednn = backends.cudnn, backends.mkldnn
+    owners = cudnn.conv, cudnn.rnn, backends.cuda.matmul, onednn.conv, onednn.matmul
+    before, level = {owner: owner.fp32_precision for owner in owners}, "highest"
+    with suppress(RuntimeError):  # It refuses to answer once only the newer switches were set.
+        level = torch.get_float32_matmul_precision()
     # The older switches set the newer ones too. The reverse leaves PyTorch in a state it refuses.
-    switches = [cudnn] + [matmul] * (before[matmul] == "tf32")
-    for switch in switches:
-        switch.allow_tf32 = False
+    cudnn.allow_tf32, onednn.conv.fp32_precision = False, "ieee"
+    torch.set_float32_matmul_precision("highest")
     try:
         yield
     finally:
-        for switch in switches:
-            switch.allow_tf32 = before[cudnn.conv if switch is cudnn else matmul] == "tf32"
+        cudnn.allow_tf32 = before[cudnn.conv] == "tf32"
+        torch.set_float32_matmul_precision(level)
         for owner, precision in before.items():
             owner.fp32_precision = precision
 

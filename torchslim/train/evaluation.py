@@ -13,6 +13,7 @@ from torchslim.data import ImageDataset
 from torchslim.data.opening import DataSource
 from torchslim.errors import UsageError
 from torchslim.io.events import EventWriter
+from torchslim.io.files import PathLike
 from torchslim.io.locate import spare_inputs
 from torchslim.nets.net import Net
 from torchslim.options import DataOptions
@@ -31,23 +32,27 @@ log = logging.getLogger(__name__)
 
 
 def evaluate(
-    model: nn.Module | None = None, data: Any = None, *, loss: Loss | None = None, **settings: Any
+    model: nn.Module | PathLike | None = None,
+    data: Any = None,
+    *,
+    loss: Loss | None = None,
+    **settings: Any,
 ) -> Scores:
     """Scores `model`, or the checkpoint `ckpt=`, on a path or any map-style dataset.
 
     `settings` are the flags of `torchslim eval`. With `loss`, its mean is reported too.
     """
-    model, data = paths_as_settings(settings, ckpt=model, data=data)
+    module, data = paths_as_settings(settings, ckpt=model, data=data)
     chosen = EvalSettings.from_keywords(**settings)
     for output in chosen.predictions, chosen.confusion_matrix:
         spare_inputs(output, chosen.data, chosen.ckpt)
-    if (model is None) == (chosen.ckpt is None):
+    if (module is None) == (chosen.ckpt is None):
         raise UsageError("Give one thing to score: --ckpt, or from Python a model.")
     if data is None and chosen.data is None:
         raise UsageError("Give the images to score with --data.")
     if chosen.moving_average_decay and chosen.weights == "auto":
         chosen = replace(chosen, weights="ema")
-    return run_on_clones(partial(_evaluate, model, data, loss, chosen), chosen)
+    return run_on_clones(partial(_evaluate, module, data, loss, chosen), chosen)
 
 
 def load_model(settings: ModelSettings, **options: Any) -> Net:

@@ -9,6 +9,7 @@ from typing import Any
 from torch import nn
 
 from torchslim.errors import UsageError
+from torchslim.io.files import PathLike
 from torchslim.nets.net import Net
 from torchslim.train.clones import run_on_clones
 from torchslim.train.job import prepared
@@ -36,7 +37,7 @@ class Trained:
 
 
 def fit(
-    model: nn.Module | None = None,
+    model: nn.Module | PathLike | None = None,
     data: Any = None,
     validation: Any = None,
     *,
@@ -49,7 +50,7 @@ def fit(
     target)` replaces the cross-entropy. `settings` are the flags of `torchslim train`.
     The run resumes if `train_dir` holds one.
     """
-    model, data, validation = paths_as_settings(
+    module, data, validation = paths_as_settings(
         settings, ckpt=model, data=data, validation_data=validation
     )
     chosen = TrainSettings.from_keywords(**settings)
@@ -57,10 +58,10 @@ def fit(
         raise UsageError("Give the images to train on with --data.")
     if loss and (chosen.class_weights or chosen.label_smoothing):
         raise UsageError("class_weights and label_smoothing belong to the default loss, not yours.")
-    trained = run_on_clones(partial(_train, model, data, validation, loss, chosen), chosen)
-    if model is not None and trained.model is not unwrapped(model):  # The clones trained copies.
-        _take_over(unwrapped(model), trained.model)
-        trained.model = unwrapped(model).eval()
+    trained = run_on_clones(partial(_train, module, data, validation, loss, chosen), chosen)
+    if module is not None and trained.model is not unwrapped(module):  # The clones trained copies.
+        _take_over(unwrapped(module), trained.model)
+        trained.model = unwrapped(module).eval()
     return trained
 
 

@@ -56,6 +56,8 @@ def outputs(
                 for drawn, (images, _) in zip(draws, stream, strict=True):
                     with devices.evaluating(model):
                         result = fast(batches.to_device(images, ranks.device, torch.channels_last))
+                    if s.end_point and s.end_point == model.predictions_name:
+                        result = result.softmax(1)
                     bar.update(len(drawn))
                     yield [dataset.origin(index) for index, _ in drawn], result.cpu()
 

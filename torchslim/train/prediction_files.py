@@ -27,7 +27,7 @@ def as_rows(predictions: Iterable[Prediction]) -> Iterator[Sequence[Any]]:
         yield [each["file"], *(cell for n, name, p in columns for cell in (n, name, round(p, 6)))]
 
 
-def write_predictions(path: Path, predictions: Iterable[Prediction]) -> None:
+def write_classes(path: Path, predictions: Iterable[Prediction]) -> None:
     if path.suffix.lower() == ".csv":
         write_csv(path, as_rows(predictions))
         return

@@ -77,6 +77,13 @@ class RunFolder:
             series, step = state_file.split_step(PureWindowsPath(stated).name)
             if series == _SERIES and steps and step > steps[-1]:
                 steps.append(step)
+            elif series == _SERIES and step in steps[:-1]:
+                log.warning(
+                    "%s names step %d, but a run resumes from its newest. To go back, move the "
+                    "later checkpoints away",
+                    self.path / state_file.NAME,
+                    step,
+                )
         for step in reversed(steps):
             try:
                 source = open_source(self.prefix(step))

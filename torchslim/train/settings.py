@@ -204,6 +204,7 @@ class PredictingSettings(Options):
     """Predicting"""
 
     output: str | None = option(None, "a .csv, .json or .jsonl; for features, .npy or .safetensors")
+    overwrite: bool = option(False, "replace the output if it exists")
     json: bool = option(False, "print one JSON object a line")
     csv: bool = option(False, "print CSV")
     end_point: str | None = option(None, "save the features there, such as PreLogits")

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
 from torchslim.fast.memory import reusing_memory
+from torchslim.fast.rewriting import alteration
 from torchslim.nets.net import Net
 from torchslim.nets.registry import ZOO
 from torchslim.train import batches, devices, recipe, trunk
@@ -63,7 +64,7 @@ class Stepper:
         self.regularized = recipe.regularized(model)
         frozen = None
         self.trained_part: nn.Module = _Whole(model, job.uses_aux)
-        if isinstance(model, Net) and not s.strict_slim:
+        if isinstance(model, Net) and not (s.strict_slim or alteration(model)):
             freeze = device.type == "cpu" or bool(s.cache_features)
             frozen, self.trained_part = trunk.split(model, job.uses_aux, freeze)
         self.feed = Feed(job, frozen, self.dtype, ranks)

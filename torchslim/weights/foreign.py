@@ -1,9 +1,8 @@
-"""Weights that other PyTorch libraries hold for the very same nets, and the Hugging Face Hub."""
+"""Weights that other PyTorch libraries hold for the very same nets."""
 
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
-from pathlib import Path
 from typing import Any, cast
 
 import torch
@@ -30,19 +29,6 @@ _LOOK_ALIKES = {
 _CLASSIFIER = re.compile(r"classif|last_linear|head\.fc")
 
 Parts = dict[str, Tensor]  # One layer's tensors, by their names within our layer.
-
-
-def fetch_from_hub(repository: str) -> Path:
-    import huggingface_hub
-
-    try:
-        return Path(huggingface_hub.hf_hub_download(repository, "model.safetensors"))
-    except Exception as error:  # Its HTTP client's errors share no base with its own.
-        reason = (str(error).strip() or type(error).__name__).splitlines()[0]
-        raise CheckpointError(
-            f"Cannot fetch model.safetensors of {repository} from the Hugging Face Hub: {reason} "
-            "Check the name and the connection."
-        ) from error
 
 
 def is_foreign(state: Mapping[str, Tensor]) -> bool:

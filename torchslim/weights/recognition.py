@@ -84,6 +84,8 @@ def _examine(source: Source, anchor: Anchor, keep_name: bool) -> Recognised:
     )
     if sized and len(matching.found) > len(matching.misshapen):
         sizes: list[Options] = [{"image_size": size} for size in _USUAL_SIZES]
+        if architecture.image_size <= 32:  # LeNet and CifarNet, whose dense layer fits one size.
+            sizes += [{"image_size": size} for size in range(4, 321, 4)]
         sizes += [{"aux_kernel_size": aux_kernel[:2]}] if aux_kernel else []
         extra, matching = _best(
             matching, trial, sizes, enough=lambda m: not m.misshapen + m.missing

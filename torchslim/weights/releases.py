@@ -1,4 +1,4 @@
-"""Google's released checkpoints: where they are, and what they were trained with."""
+"""Released weights, Google's and the Hub's: where they are, and what they were trained with."""
 
 import re
 from pathlib import Path
@@ -52,6 +52,19 @@ def fetch_release(net: str) -> Path:
         archive.unlink(missing_ok=True)  # So that the next try downloads it again.
         raise
     return archive
+
+
+def fetch_from_hub(repository: str) -> Path:
+    import huggingface_hub
+
+    try:
+        return Path(huggingface_hub.hf_hub_download(repository, "model.safetensors"))
+    except Exception as error:  # Its HTTP client's errors share no base with its own.
+        reason = (str(error).strip() or type(error).__name__).splitlines()[0]
+        raise CheckpointError(
+            f"Cannot fetch model.safetensors of {repository} from the Hugging Face Hub: {reason} "
+            "Check the name and the connection."
+        ) from error
 
 
 def trained_with(net: str, num_classes: int | None, path: Path) -> tuple[str | None, int | None]:

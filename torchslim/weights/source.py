@@ -13,7 +13,7 @@ from torchslim.io.files import PathLike, reading
 from torchslim.io.side_file import read_side_file
 from torchslim.io.v2 import V2Checkpoint
 from torchslim.weights.card import Card
-from torchslim.weights.releases import fetch_release, net_named
+from torchslim.weights.releases import fetch_from_hub, fetch_release, net_named
 
 log = logging.getLogger(__name__)
 
@@ -84,8 +84,6 @@ def open_source(given: PathLike) -> Source:
 
 def _open(given: PathLike) -> Source:
     if str(given).startswith(HUB_PREFIX):
-        from torchslim.weights.foreign import fetch_from_hub
-
         return _open_state_file(fetch_from_hub(str(given).removeprefix(HUB_PREFIX)), str(given))
     if net := net_named(given):
         given = fetch_release(net)

@@ -20,7 +20,12 @@ def images_under(folder: Path) -> Iterator[str]:
     def refuse(error: OSError) -> None:
         raise DataError(f"Cannot read {error.filename}: {error.strerror}.") from error
 
-    for parent, children, names in os.walk(folder.absolute(), onerror=refuse):
+    seen = set()
+    for parent, children, names in os.walk(folder.absolute(), onerror=refuse, followlinks=True):
+        if (real := os.path.realpath(parent)) in seen:  # A link back up.
+            children.clear()
+            continue
+        seen.add(real)
         children[:] = sorted(child for child in children if not child.startswith("."))
         for name in sorted(names):
             # A format that cannot be decoded is listed too, so that it is reported and not lost.
