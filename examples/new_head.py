@@ -24,4 +24,4 @@ if __name__ == "__main__":
     checkpoint, data = sys.argv[1:]
     model = Classifier(checkpoint, torchslim.data.open_dataset(data).num_classes)
     run = torchslim.fit(model, data, train_dir="runs/new-head", max_number_of_steps=30)
-    print(run.scores)
+    print(run.checkpoint, run.scores or "")

@@ -122,6 +122,16 @@ def test_the_zoo_exports(net, options, format):
     assert difference(actual, expected) < 1e-4
 
 
+def test_a_frozen_graph_loads_as_the_same_function():
+    model = synthetic("resnet_v1_50", **SAMPLE["resnet_v1_50"], preprocessing="inception")
+    loaded, images = torchslim.load(export_model(model, "m.pb").path), nchw(batch_for(model))
+    assert loaded.transform == model.transform and torch.equal(loaded(images), model(images))
+    graph = tf1.GraphDef.FromString(Path("m.pb").read_bytes())
+    del graph.node[0].attr["_torchslim"]  # As slim's own graphs are.
+    Path("m.pb").write_bytes(graph.SerializeToString())
+    assert torchslim.load("m.pb").transform.size == 64
+
+
 def test_a_net_without_a_softmax_ends_at_its_logits(monkeypatch):
     conv = blueprint.conv  # Narrowed, since its dense layers take 200 MB.
     monkeypatch.setattr(blueprint, "conv", lambda s, n, k, c, *a: conv(s, n, k, min(c, 16), *a))
@@ -135,6 +145,7 @@ def test_slims_spellings_and_the_report(cli, small_checkpoint):
     for fact in "input [2, 48, 48, 3]", "-1 to 1", "Predictions/Reshape_1 [2, 7]", "in float32":
         assert fact in said
     assert Path("out/labels.txt").read_text().split() == list("0123456")
+    assert torchslim.load("out/f.pb").transform.size == 48
     assert_identical(*(slim_arrays(torchslim.load(p)) for p in ("out/f.pb", small_checkpoint)))
 
 
@@ -215,10 +226,12 @@ class Mixed(nn.Module):
 @pytest.mark.parametrize("format", ["frozen", "tflite"])
 def test_a_module_of_your_own(format):
     model, images = Mixed(), uniform("input", (2, 32, 28, 3))
-    path = export_model(model, FORMATS[format], input_shape=(3, 32, 28)).path
-    assert model.training
-    expected = model.eval()(nchw(images)).softmax(1).detach()
-    run = run_tflite if format == "tflite" else lambda p, x: run_frozen(p, "probabilities", x)
+    path = export_model(model, FORMATS[format], input_shape=(3, 32, 28), labels=[*"abcdefghi"]).path
+    assert model.training and Path("labels.txt").read_text().split() == [*"abcdefghi"]
+    with pytest.raises(UsageError, match="input_shape is"):
+        export_model(model, "other.pb", input_shape=(32, 28, 3))
+    expected = model.eval()(nchw(images)).detach()
+    run = run_tflite if format == "tflite" else lambda p, x: run_frozen(p, "output", x)
     assert difference(run(path, images), expected) < 1e-4
 
 

@@ -250,3 +250,19 @@ print("tensorflow" in sys.modules)"""
 def test_a_dense_layer_gives_away_an_unusual_size():
     arrays = slim_arrays(create_model("cifarnet", image_size=24))
     assert load(reference.write_v2("cifar.ckpt", arrays)).image_size == 24
+
+
+def test_threads_that_import_tfrecord_together_leave_protobuf_as_it_was():
+    script = """
+from concurrent.futures import ThreadPoolExecutor
+from torchslim.io.example import descriptor_pool, parse_example
+default = descriptor_pool.Default
+list(ThreadPoolExecutor(8).map(parse_example, [b""] * 8))
+print(descriptor_pool.Default is default)
+"""
+    assert python("-c", script).stdout == "True\n"
+
+
+def test_safetensors_files_get_the_usual_permissions(small_checkpoint):
+    paths = (save(load(small_checkpoint), name) for name in ("a.pt", "a.safetensors"))
+    assert len({path.stat().st_mode for path in paths}) == 1

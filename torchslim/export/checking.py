@@ -13,7 +13,7 @@ from torchslim.data import ImageDataset
 from torchslim.errors import DataError
 from torchslim.export import samples
 from torchslim.export.settings import ExportSettings
-from torchslim.export.target import FEATURES, LOGITS, PROBABILITIES, Loaded, Outputs, Subject
+from torchslim.export.target import LOGITS, OUTPUT, PROBABILITIES, Loaded, Outputs, Subject
 from torchslim.train.classes import Classes, label_map, require_labels
 from torchslim.train.devices import for_inference
 
@@ -45,8 +45,9 @@ def _compare(subject: Subject, actual: Outputs, images: np.ndarray) -> float:
     result = subject.model(torch.from_numpy(images))
     # Where the logits are there to compare, the softmax is judged on them, and not a second time
     # for their rounding, which it magnifies.
-    logits = torch.tensor(actual[LOGITS]) if LOGITS in actual else result
-    expected = {LOGITS: result, FEATURES: result, PROBABILITIES: logits.softmax(1)}
+    expected = {LOGITS: result, OUTPUT: result}
+    if PROBABILITIES in actual:
+        expected[PROBABILITIES] = torch.tensor(actual.get(LOGITS, result.numpy())).softmax(1)
     return max(samples.difference(actual[role], expected[role].numpy()) for role in actual)
 
 

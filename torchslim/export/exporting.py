@@ -21,6 +21,7 @@ from torchslim.export import checking, packages, samples
 from torchslim.export.destination import Destination
 from torchslim.export.settings import TOLERANCE, ExportSettings
 from torchslim.export.target import Loaded, Port, Subject
+from torchslim.fast.inference import Optimized
 from torchslim.io.files import PathLike, scratch, sweep, writing
 from torchslim.nets.net import Net
 from torchslim.options import DataOptions
@@ -65,9 +66,10 @@ def export_model(
     """Exports a checkpoint or a module, and keeps the file only if it agrees with PyTorch.
 
     `settings` are the flags of `torchslim export`. `input_shape` is (channels, height, width),
-    for a module of your own or a size that is not square.
+    for a module of your own or a size that is not square. `labels` may be a list of names.
     """
     module, _ = paths_as_settings(settings, ckpt=model, output=output)
+    listed = settings.pop("labels") if isinstance(settings.get("labels"), list | tuple) else None
     s = ExportSettings.from_keywords(**settings)
     destination = Destination.of(s)
     _require_consistent(s, destination.format, module)
@@ -79,16 +81,14 @@ def export_model(
     held_out = _images(s, s.dataset_split_name)
     images = samples.sample_inputs(model, shape, held_out, _CHECKED_IMAGES)
     with evaluating(model):
-        width = _class_count(model, model(torch.from_numpy(images)))
-        subject = Subject(model, shape, s.batch_size, classifies=width > 0)
-        known = class_names(model, width, s.labels) if width else None
-        names = [" ".join(label_text(known, n).splitlines()) for n in range(width)]
+        width = _output_width(model, images)
+        subject = Subject(model, shape, s.batch_size, isinstance(model, Net) and width > 0)
+        classes, names = _classes(subject, width, s, listed)
         destination.require_free(names, s)
         sweep(destination.nearest_folder)
         with writing(destination.path), scratch(destination.nearest_folder) as folder:
             folder.mkdir()
             file = folder / destination.file.name
-            classes = Classes(width, known, getattr(model, "labels_offset", 0) or None)
             exported = _write_and_check(subject, file, destination, images, held_out, classes, s)
             destination.take(file, names)
     return exported
@@ -107,7 +107,7 @@ def _write_and_check(
 
     def report(loaded: Loaded, quantised_difference: float | None = None) -> Exported:
         accuracy, how = None, getattr(subject.model, "transform", None)
-        if held_out and quantised_difference is not None and subject.classifies:
+        if held_out and quantised_difference is not None and classes.count > 1:
             accuracy = checking.accuracy_on(held_out, subject, loaded, classes, s)
         return Exported(
             destination.path,
@@ -117,7 +117,7 @@ def _write_and_check(
             loaded.inputs,
             loaded.outputs,
             how if isinstance(how, Preprocessing) else None,
-            destination.labels if subject.classifies else None,
+            destination.labels if subject.gives_logits or classes.names else None,
             difference,
             quantised_difference,
             accuracy,
@@ -152,6 +152,8 @@ def _require_consistent(s: ExportSettings, format: str, module: nn.Module | None
 
 
 def _own_copy(module: nn.Module) -> nn.Module:
+    if not isinstance(module, nn.Module) or isinstance(module, Optimized):
+        raise UsageError("Export a path or a module: not a state dict, nor what optimize returns.")
     return copy.deepcopy(unwrapped(module)).to("cpu", torch.float32).eval()
 
 
@@ -163,13 +165,34 @@ def _input_shape(model: nn.Module, given: Sequence[int] | None) -> tuple[int, ..
     return tuple(given)
 
 
-def _class_count(model: nn.Module, result: Any) -> int:
-    """Zero for a feature extractor."""
+def _output_width(model: nn.Module, images: np.ndarray) -> int:
+    """Zero unless the model gives classes, or at least one vector an image."""
+    try:
+        result = model(torch.from_numpy(images))
+    except RuntimeError as error:
+        raise UsageError(
+            f"The module does not run on {list(images.shape)}: {error}. "
+            "input_shape is (channels, height, width)."
+        ) from error
     if not isinstance(result, Tensor):
         raise UsageError("The module must return one tensor. Wrap it in one that does.")
     if not result.isfinite().all():
         raise ExportError("The model's outputs are NaN or infinite. Export an earlier checkpoint.")
     return model.num_classes if isinstance(model, Net) else result.shape[1] * (result.ndim == 2)
+
+
+def _classes(
+    subject: Subject, width: int, s: ExportSettings, listed: Sequence[str] | None
+) -> tuple[Classes, list[str]]:
+    """With the lines of labels.txt, of which there may be none."""
+    known = listed or (class_names(subject.model, width, s.labels) if width else None)
+    if known and len(known) != width:
+        raise UsageError(f"There are {len(known)} labels for {width} outputs.")
+    if subject.gives_logits and not known:
+        log.warning("The classes have no names, so labels.txt lists their ids. Pass --labels")
+    count = width if known or subject.gives_logits else 0
+    names = [" ".join(label_text(known, n).splitlines()) for n in range(count)]
+    return Classes(width, known, getattr(subject.model, "labels_offset", 0) or None), names
 
 
 def _images(s: ExportSettings, *splits: str | None) -> ImageDataset | None:

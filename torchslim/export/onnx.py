@@ -14,9 +14,9 @@ from torch import Tensor, nn
 from torchslim.errors import UsageError
 from torchslim.export.silence import without_native_logs
 from torchslim.export.target import (
-    FEATURES,
     INPUT,
     LOGITS,
+    OUTPUT,
     PROBABILITIES,
     Loaded,
     Outputs,
@@ -38,8 +38,8 @@ class _Classifier(nn.Module):
 
 @contextmanager
 def exported(subject: Subject, path: Path) -> Iterator[Loaded]:
-    roles = [LOGITS, PROBABILITIES] if subject.classifies else [FEATURES]
-    model = _Classifier(subject.model).eval() if subject.classifies else subject.model
+    roles = [LOGITS, PROBABILITIES] if subject.gives_logits else [OUTPUT]
+    model = _Classifier(subject.model).eval() if subject.gives_logits else subject.model
     try:
         with without_native_logs(), warnings.catch_warnings(action="ignore"):
             torch.onnx.export(

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from torch import nn
 
-INPUT, LOGITS, PROBABILITIES, FEATURES = "input", "logits", "probabilities", "features"
-Outputs = dict[str, np.ndarray]  # By role: LOGITS, PROBABILITIES or FEATURES.
+INPUT, LOGITS, PROBABILITIES, OUTPUT = "input", "logits", "probabilities", "output"
+Outputs = dict[str, np.ndarray]  # By role: LOGITS, PROBABILITIES or OUTPUT.
 
 
 @dataclass(frozen=True)
@@ -16,7 +16,7 @@ class Subject:
     model: nn.Module  # In eval mode, in float32, on the CPU.
     shape: tuple[int, ...]  # Of one input, channel first.
     batch_size: int | None
-    classifies: bool
+    gives_logits: bool  # Then a softmax is added. Any other result is exported as it is.
 
 
 class Port(NamedTuple):

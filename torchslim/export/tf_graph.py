@@ -7,7 +7,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from torchslim.export.target import FEATURES, INPUT, LOGITS, PROBABILITIES, Subject
+from torchslim.export.target import INPUT, LOGITS, OUTPUT, PROBABILITIES, Subject
 from torchslim.export.translation import Translation
 from torchslim.nets.net import Net
 from torchslim.nets.registry import ZOO
@@ -48,12 +48,10 @@ def placeholder(subject: Subject) -> Any:
 def outputs_of(subject: Subject, images: Any) -> dict[str, Any]:
     """By role, the main one first."""
     model, result = subject.model, Translation(subject.model, images).output
-    if not subject.classifies:
-        return {FEATURES: tf.identity(result, FEATURES)}
-    node = ZOO[model.name].output_node if isinstance(model, Net) else PROBABILITIES
-    if not isinstance(model, Net):
-        result = tf.identity(result, LOGITS)
-    elif not model.predictions_name:  # slim's graph ends at the logits.
+    if not (subject.gives_logits and isinstance(model, Net)):
+        return {OUTPUT: tf.identity(result, OUTPUT)}
+    node = ZOO[model.name].output_node
+    if not model.predictions_name:  # slim's graph ends at the logits.
         result = tf.identity(result, node)
         return {LOGITS: result, PROBABILITIES: tf.nn.softmax(result, name=PROBABILITIES)}
     if not node.endswith("/Reshape_1"):

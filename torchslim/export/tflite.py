@@ -13,7 +13,7 @@ from tensorflow.lite.python.convert_phase import ConverterError
 from torchslim.errors import UsageError
 from torchslim.export.silence import without_native_logs
 from torchslim.export.target import (
-    FEATURES,
+    OUTPUT,
     PROBABILITIES,
     Loaded,
     Outputs,
@@ -32,7 +32,7 @@ def exported(
     subject: Subject, path: Path, precision: str = "float32", calibration: Iterable[Any] = ()
 ) -> Iterator[Loaded]:
     """`calibration` holds the batches from which int8's ranges are taken."""
-    role = PROBABILITIES if subject.classifies else FEATURES
+    role = PROBABILITIES if subject.gives_logits else OUTPUT
     with without_native_logs(), warnings.catch_warnings(action="ignore"):
         path.write_bytes(_converted(subject, role, precision, calibration))
         interpreter = tf.lite.Interpreter(model_content=path.read_bytes(), num_threads=core_count())
@@ -54,7 +54,8 @@ def exported(
 def _converted(subject: Subject, role: str, precision: str, calibration: Iterable[Any]) -> bytes:
     with session() as opened:
         images = placeholder(subject)
-        output = tf.identity(outputs_of(subject, images)[role], "output")
+        output = outputs_of(subject, images)[role]
+        output = output if role == OUTPUT else tf.identity(output, OUTPUT)
         converter = tf1.lite.TFLiteConverter(opened.graph_def, [images], [output])
     converter.target_spec.supported_ops = {tf.lite.OpsSet.TFLITE_BUILTINS}
     if precision != "float32":

@@ -1,6 +1,7 @@
 """`tf.train.Example` messages, through the `tfrecord` package."""
 
 import functools
+import threading
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -9,16 +10,23 @@ from google.protobuf import descriptor_pool
 Features = Mapping[str, Any]  # Each value is a Feature message.
 
 
+_IMPORTING = threading.Lock()  # Or a second thread could take the stand-in for the default.
+
+
 @functools.cache
 def _tfrecord() -> Any:
     # tfrecord registers messages under TensorFlow's names. In protobuf's default pool, whichever
     # of the two is imported second would fail.
-    private_pool, default = descriptor_pool.DescriptorPool(), descriptor_pool.Default
-    descriptor_pool.Default = lambda: private_pool
-    try:
-        import tfrecord
-    finally:
-        descriptor_pool.Default = default
+    with _IMPORTING:
+        private_pool, default = descriptor_pool.DescriptorPool(), descriptor_pool.Default
+        thread = threading.current_thread()
+        descriptor_pool.Default = lambda: (
+            private_pool if threading.current_thread() is thread else default()
+        )
+        try:
+            import tfrecord
+        finally:
+            descriptor_pool.Default = default
     return tfrecord
 
 

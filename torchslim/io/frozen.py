@@ -15,6 +15,7 @@ from torchslim.io.dtypes import DTYPE_OF_NUMBER, STRING, typed_values
 from torchslim.io.files import not_a, read_whole
 from torchslim.io.table import Malformed, TooLarge, check_count, parsing
 
+DESCRIPTION = "_torchslim"  # An attribute of the input. Runtimes ignore those with an underscore.
 _LARGEST_MESSAGE = 2 << 30  # Protobuf's own limit.
 
 
@@ -34,6 +35,7 @@ class FrozenGraph(Checkpoint):
         with parsing(path):
             for node in (node for node in nodes if node.op == b"Const"):
                 self._list_constant(node)
+        self.description, self.image_size = _about_input(nodes)
         has_variables = any(node.op.startswith((b"Variable", b"VarHandle")) for node in nodes)
         if has_variables and not any(name.endswith(("weights", "kernel")) for name in self.entries):
             raise CheckpointError(f"{path} is a graph without its weights. Pass its checkpoint.")
@@ -61,3 +63,15 @@ class FrozenGraph(Checkpoint):
                 raise TooLarge(f"a value repeated over {limits.REPEATED_VALUES:,} times in {name}")
         last = values[-1:] if len(values) else np.full(1, b"" if dtype == STRING else 0, dtype)
         return np.concatenate([values, last.repeat(count - len(values))]).reshape(shape)
+
+
+def _about_input(nodes: Any) -> tuple[str | None, int | None]:
+    """Our description, if we wrote the graph, and the size of its images, if they have one."""
+    inputs = [node for node in nodes if node.op == b"Placeholder"]
+    attributes = {each.key: each.value for node in inputs for each in node.attr}
+    ours, size = attributes.get(DESCRIPTION.encode()), None
+    if len(inputs) == 1 and b"shape" in attributes:
+        match [dim.size for dim in attributes[b"shape"].shape.dim]:
+            case [_, height, width, _] if 0 < height == width <= limits.IMAGE_SIDE:
+                size = height
+    return ours and ours.s.decode(errors="replace"), size

@@ -26,7 +26,7 @@ _MESSAGES = {
     "BundleHeader": "num_shards 1 int32, endianness 2 int32, version 3 Version",
     "BundleEntry": "dtype 1 int32, shape 2 Shape, shard_id 3 int32, offset 4 int64,"
     "size 5 int64, crc32c 6 fixed32, slices 7 Slice*",
-    "AttrValue": "tensor 8 Tensor",
+    "AttrValue": "s 2 bytes, shape 7 Shape, tensor 8 Tensor",
     "Attr": "key 1 bytes, value 2 AttrValue",
     "Node": "name 1 bytes, op 2 bytes, attr 5 Attr*",
     "Graph": "node 1 Node*",

@@ -26,6 +26,10 @@ def read_checkpoint(path: PathLike) -> Checkpoint:
         raise CheckpointError(
             f"{given} is a Keras file, not a slim checkpoint. Open it with Keras."
         )
+    elif given.suffix.lower() in (".tflite", ".onnx"):
+        raise CheckpointError(
+            f"{given} is an exported model. Pass the checkpoint that it came from."
+        )
     with reading(path, CheckpointError):
         prefix = locate(path)
         if index_path(prefix).exists():

@@ -137,7 +137,7 @@ def convolve(x: Tensor, kernel: Tensor, bias: Tensor | None, window: Window, gro
         # As a matrix product. A convolution would lay all of VGG's fc6 out anew on each call.
         order = (0, 1, 2, 3) if kernel.is_contiguous() else (0, 2, 3, 1)
         y = F.linear(x.permute(order).flatten(1), kernel.permute(order).flatten(1), bias)
-        return y[..., None, None]
+        return y.view(-1, len(kernel), 1, 1)
     return F.conv2d(x, kernel, bias, window.stride, pads, window.rate, groups)
 
 

@@ -267,6 +267,7 @@ def _cut(stages: Chain, end_point: str) -> Chain:
     if end_point not in names and not matches:
         short_names = [name.rpartition("/")[2] for name in names]
         hint = suggestion(end_point, short_names + names)
+        hint += f" The last are {listing(names[-4:])}."
         raise UsageError(f"There is no end point {end_point!r} to stop at. {hint}")
     depth = min((name.count("/") for name in matches), default=0)
     meant = [end_point] if end_point in names else [n for n in matches if n.count("/") == depth]

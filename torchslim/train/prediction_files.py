@@ -7,12 +7,12 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import safetensors
-import safetensors.numpy
+import torch
 from torch import Tensor
 
 from torchslim.io.files import atomic_write, move_into_place, scratch, sync, writing
 from torchslim.train.reports import write_csv
+from torchslim.weights.state_files import save_safetensors
 
 Prediction = dict[str, Any]
 
@@ -60,10 +60,7 @@ def write_features(
                 file.write(features.contiguous().numpy().data)
         if path.suffix.lower() == ".safetensors":
             finished = array.with_suffix(".safetensors")
-            try:
-                safetensors.numpy.save_file({"features": np.load(array, "r")}, finished)
-            except safetensors.SafetensorError as error:
-                raise OSError(str(error)) from error
+            save_safetensors({"features": torch.from_numpy(np.load(array, "c"))}, finished, {})
         sync(finished)
         write_csv(folder / "names", [("row", "file"), *enumerate(names)])
         names_path(path).unlink(missing_ok=True)  # So that it never names another array's rows.

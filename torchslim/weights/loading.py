@@ -8,6 +8,7 @@ from typing import Any
 from torchslim.data.preprocessing import Preprocessing, pipeline_name
 from torchslim.errors import CheckpointError, UsageError, listing
 from torchslim.io.files import PathLike
+from torchslim.io.frozen import FrozenGraph
 from torchslim.nets.families import check_options
 from torchslim.nets.net import Net
 from torchslim.nets.registry import ZOO, canonical_name
@@ -103,6 +104,8 @@ def load_source(
 def report_left_over(matching: Matching, prefix: str, but: Sequence[str] = ()) -> None:
     known = tuple(prefix + scope for scope in ("mean_rgb", *but))
     left = [name for name in matching.unused() if "/" in name and not name.startswith(known)]
+    if isinstance(matching.source.arrays, FrozenGraph):  # Its shapes and axes are constants too.
+        left = [name for name in left if name.endswith(("weights", "kernel", "biases", "bias"))]
     scopes = (prefix * n.startswith(prefix) + n.removeprefix(prefix).split("/")[0] for n in left)
     if left:
         log.info(

@@ -10,7 +10,8 @@ from torchslim.errors import CheckpointError, UsageError, suggestion
 from torchslim.io import Checkpoint, read_checkpoint
 from torchslim.io.checkpoint import ArrayCheckpoint
 from torchslim.io.files import PathLike, reading
-from torchslim.io.side_file import read_side_file
+from torchslim.io.frozen import FrozenGraph
+from torchslim.io.side_file import decode, read_side_file
 from torchslim.io.v2 import V2Checkpoint
 from torchslim.weights.card import Card
 from torchslim.weights.releases import fetch_from_hub, fetch_release, net_named
@@ -94,6 +95,9 @@ def _open(given: PathLike) -> Source:
     if isinstance(arrays, V2Checkpoint):
         content = read_side_file(arrays.path, arrays.fingerprint)
         card = None if content is None else Card.from_json(content, arrays.path)
+    elif isinstance(arrays, FrozenGraph):
+        content = decode(arrays.description, path) if arrays.description else None
+        card = Card.from_json(content or {"image_size": arrays.image_size}, path)
     return Source(str(arrays.path), arrays, card)
 
 

@@ -4,6 +4,7 @@ import pickle
 import zipfile
 from collections import OrderedDict
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -29,11 +30,7 @@ def write_state_file(path: Path, state: Mapping[str, Tensor], card: Card) -> Non
     description = side_file.encode({**card.to_json(), "checksums": _checksums(tensors)})
     if path.suffix.lower() == ".safetensors":
         with staged(path) as partial:
-            try:
-                safetensors.torch.save_file(tensors, partial, {"format": "pt", _KEY: description})
-            except safetensors.SafetensorError as error:
-                raise OSError(str(error)) from error
-            sync(partial)
+            save_safetensors(tensors, partial, {_KEY: description})
         return
     # `load_state_dict` ignores unknown metadata, and `weights_only` loading keeps it.
     metadata = {**getattr(state, "_metadata", {}), _KEY: {"description": description}}
@@ -43,6 +40,18 @@ def write_state_file(path: Path, state: Mapping[str, Tensor], card: Card) -> Non
             torch.save(tensors, file)
         except RuntimeError as error:  # How PyTorch reports a full disk.
             raise OSError(str(error.__context__ or error)) from error
+
+
+def save_safetensors(tensors: dict[str, Tensor], path: Path, metadata: dict[str, str]) -> None:
+    path.touch()
+    usual_mode = path.stat().st_mode  # The library lets only the owner read its files.
+    try:
+        safetensors.torch.save_file(tensors, path, {"format": "pt", **metadata})
+    except safetensors.SafetensorError as error:
+        raise OSError(str(error)) from error
+    with suppress(OSError):  # Not every file system has modes.
+        path.chmod(usual_mode)
+    sync(path)
 
 
 def read_state_file(path: Path) -> tuple[dict[str, Tensor], Card | None]:
