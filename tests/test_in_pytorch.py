@@ -117,10 +117,10 @@ import numpy, torch, PIL.Image, multiprocessing
 def settings():
     return (
         dict(os.environ), logging.root.level, logging.root.handlers[:], torch.get_num_threads(),
-        torch.backends.cudnn.allow_tf32, torch.backends.cudnn.benchmark, torch.get_default_dtype(),
+        torch.backends.cudnn.conv.fp32_precision, torch.backends.cudnn.benchmark,
         torch.get_rng_state().tolist(), numpy.geterr(), PIL.Image.MAX_IMAGE_PIXELS,
         signal.getsignal(signal.SIGINT), multiprocessing.get_start_method(True),
-        warnings.filters[:],
+        warnings.filters[:], torch.get_default_dtype(),
     )
 before = settings()
 for name in torchslim.__all__:

@@ -1,6 +1,7 @@
 """Where the arithmetic runs, and in which precision."""
 
 import os
+import warnings
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from typing import Any
@@ -100,18 +101,24 @@ def full_float32() -> Iterator[None]:
     cudnn, onednn = backends.cudnn, backends.mkldnn
     owners = cudnn.conv, cudnn.rnn, backends.cuda.matmul, onednn.conv, onednn.matmul
     before, level = {owner: owner.fp32_precision for owner in owners}, "highest"
-    with suppress(RuntimeError):  # It refuses to answer once only the newer switches were set.
+    # It refuses to answer once only the newer switches were set.
+    with suppress(RuntimeError), warnings.catch_warnings(action="ignore"):
         level = torch.get_float32_matmul_precision()
     # The older switches set the newer ones too. The reverse leaves PyTorch in a state it refuses.
-    cudnn.allow_tf32, onednn.conv.fp32_precision = False, "ieee"
-    torch.set_float32_matmul_precision("highest")
+    _set_older_switches(False, "highest")
+    onednn.conv.fp32_precision = "ieee"
     try:
         yield
     finally:
-        cudnn.allow_tf32 = before[cudnn.conv] == "tf32"
-        torch.set_float32_matmul_precision(level)
+        _set_older_switches(before[cudnn.conv] == "tf32", level)
         for owner, precision in before.items():
             owner.fp32_precision = precision
+
+
+def _set_older_switches(cudnn_tf32: bool, matmul_level: str) -> None:
+    with warnings.catch_warnings(action="ignore"):  # torch 2.9 calls them deprecated.
+        torch.backends.cudnn.allow_tf32 = cudnn_tf32
+        torch.set_float32_matmul_precision(matmul_level)
 
 
 @contextmanager
