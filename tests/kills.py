@@ -14,6 +14,8 @@ import time
 from collections import Counter
 from pathlib import Path
 
+os.environ["TF_CPP_MIN_LOG_LEVEL"] = "3"
+
 import outputs
 import torch
 from goldens import fill_synthetic

@@ -141,6 +141,11 @@ def test_offsets_are_settled_from_the_checkpoint_and_the_data(labels, names, kno
     ]
 
 
+def test_a_run_with_an_offset_resumes_on_classes_in_another_order():
+    dataset, run = labelled([1, 2], ["", "cat", "dog"]), Classes(2, ["dog", "cat"], offset=1)
+    assert classes.classes_for_training(dataset, None, run, as_slim=False, resuming=True) == run
+
+
 @pytest.mark.parametrize("flags", [{"num_classes": 2}, {"labels_offset": 1}])
 def test_a_label_outside_the_classes_is_refused_before_the_first_step(flags):
     with pytest.raises(DataError, match=r"record \d of a\.tfrecord is outside"):

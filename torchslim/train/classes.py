@@ -36,7 +36,11 @@ def require_labels(dataset: ImageDataset) -> None:
 
 
 def classes_for_training(
-    dataset: ImageDataset, offset: int | None, known: Classes | None, as_slim: bool, resuming: bool
+    dataset: ImageDataset,
+    offset: int | None,
+    known: Classes | None,
+    as_slim: bool,
+    resuming: bool = False,
 ) -> Classes:
     """`known`, if that head serves this dataset; else the classes of a new head."""
     count, names = dataset.num_classes + dataset.labels_offset, dataset.class_names
