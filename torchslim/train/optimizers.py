@@ -41,6 +41,7 @@ class SlotOptimizer(torch.optim.Optimizer):
 
     @torch.no_grad()
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        """Updates each parameter that has a gradient. Returns what `closure` does, if given."""
         with torch.enable_grad():
             loss = closure() if closure else None
         for group in self.param_groups:
