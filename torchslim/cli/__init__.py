@@ -40,8 +40,13 @@ def main(argv: Sequence[str] | None = None) -> int:
     """A whole process's work."""
     # Sweeping torch's many objects, as they are imported and again at exit, takes about a second.
     gc.set_threshold(100_000)
-    atexit.register(gc.freeze)
+    atexit.register(_skip_the_last_sweep)
     return run(sys.argv[1:] if argv is None else argv)
+
+
+def _skip_the_last_sweep() -> None:
+    if "triton" not in sys.modules:  # It would report each of its objects as a leak.
+        gc.freeze()
 
 
 def run(argv: Sequence[str]) -> int:

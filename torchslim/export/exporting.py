@@ -73,9 +73,7 @@ def export_model(
     s = ExportSettings.from_keywords(**settings)
     destination = Destination.of(s)
     _require_consistent(s, destination.format, module)
-    packages.require(
-        "onnx" if destination.format == "onnx" else "tf", f"--format={destination.format}"
-    )
+    packages.require(destination.format)
     model = load_model(s, final_endpoint=s.final_endpoint) if module is None else _own_copy(module)
     shape = _input_shape(model, input_shape)
     held_out = _images(s, s.dataset_split_name)

@@ -12,22 +12,28 @@ from typing import Any
 
 from torchslim.errors import TorchslimError
 
-_MODULES = {
-    "tf": ("tensorflow", "tf_keras", "tf_slim"),
-    "onnx": ("onnx", "onnxscript", "onnxruntime"),
+# For each job: the extra that serves it, and the modules that it imports.
+_NEEDS = {
+    **dict.fromkeys(["frozen", "saved_model", "tflite"], ("tf", ["tensorflow"])),
+    "verify": ("tf", ["tensorflow", "tf_keras", "tf_slim"]),
+    "onnx": ("onnx", ["onnxruntime", "onnx", "onnxscript"]),
 }
 
 
-def require(extra: str, purpose: str) -> None:
-    """Call it before importing a module that needs the extra."""
-    if missing := [name for name in _MODULES[extra] if importlib.util.find_spec(name) is None]:
-        raise TorchslimError(
-            f"{purpose} needs {', '.join(missing)}. Install with:\n  {_install_command(extra)}"
-        )
+def require(job: str) -> None:
+    """Call it before importing a module that needs the extra. `job` is a format, or `verify`."""
+    extra, modules = _NEEDS[job]
+    cure = f"Install with:\n  {_install_command(extra, modules)}"
+    if missing := [name for name in modules if importlib.util.find_spec(name) is None]:
+        raise TorchslimError(f"{job} needs {', '.join(missing)}. {cure}")
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+    try:
+        importlib.import_module(modules[0])
+    except Exception as error:  # Versions that do not suit each other fail in any way at all.
+        raise TorchslimError(f"{modules[0]} does not import: {error}. {cure}") from error
 
 
-def _install_command(extra: str) -> str:
+def _install_command(extra: str, modules: list[str]) -> str:
     """Names the packages themselves, since torchslim may have come from a clone or a git URL."""
     try:
         lines = importlib.metadata.requires("torchslim") or []
@@ -35,7 +41,7 @@ def _install_command(extra: str) -> str:
         lines = []
     wanted = [line.split(";")[0] for line in lines if re.search(f"extra == .{extra}.$", line)]
     python = f'"{sys.executable}"' if os.name == "nt" else shlex.quote(sys.executable)
-    return f"{python} -m pip install " + " ".join(f'"{w}"' for w in wanted or _MODULES[extra])
+    return f"{python} -m pip install " + " ".join(f'"{w}"' for w in wanted or modules)
 
 
 @functools.cache

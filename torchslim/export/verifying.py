@@ -57,7 +57,7 @@ def verify(ckpt: PathLike | None = None, **settings: Any) -> Verified:
     s = VerifySettings.from_keywords(**settings)
     if not s.ckpt:
         raise UsageError("Give the checkpoint with --ckpt.")
-    packages.require("tf", "verify")
+    packages.require("verify")
     model = load_model(s)
     options, how = DataOptions(**s.only(DataOptions)), model.transform
     dataset = open_images(s.data, options, s.dataset_split_name) if s.data else None
