@@ -310,8 +310,8 @@ def state_dict_seeds():
     seeds = [b"\1" + torchslim.save(model, "ours.safetensors").read_bytes()]
     seeds.append(b"\0" + torchslim.save(model, "ours.pt").read_bytes())
     small = {"conv1.weight": torch.ones(2, 1, 1, 1), "conv1.bias": torch.ones(2).half()}
-    torch.save(small, "old.pt", _use_new_zipfile_serialization=False)
-    return [*seeds, b"\0" + Path("old.pt").read_bytes()]
+    torch.save(small, "plain.pt")
+    return [*seeds, b"\0" + Path("plain.pt").read_bytes()]
 
 
 def read_state_dict(data):

@@ -69,6 +69,11 @@ class Preprocessing:
             )
 
     @property
+    def shape(self) -> tuple[int, int, int]:
+        """Of the tensor that it makes."""
+        return self.channels, self.size, self.size
+
+    @property
     def value_range(self) -> str:
         """What the net's input holds, in words."""
         return ("grey, " if self.channels == 1 else "RGB, " * (self.channels == 3)) + _RANGES[

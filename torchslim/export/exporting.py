@@ -157,7 +157,7 @@ def _own_copy(module: nn.Module) -> nn.Module:
 
 def _input_shape(model: nn.Module, given: Sequence[int] | None) -> tuple[int, ...]:
     if given is None and isinstance(how := getattr(model, "transform", None), Preprocessing):
-        return how.channels, how.size, how.size
+        return how.shape
     if given is None or len(given) != 3:
         raise UsageError("Give the module's input as input_shape=(channels, height, width).")
     return tuple(given)

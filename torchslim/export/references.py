@@ -28,8 +28,10 @@ from torchslim.weights.source import Source
 Read = Callable[[str], np.ndarray | None]  # By a variable's name under the top scope.
 _IN_TF_SLIM = "alexnet", "inception_v1", "inception_v2", "inception_v3", "overfeat", "resnet", "vgg"
 # They change nothing that is compared, or are applied in another way than as arguments.
-_HANDLED = "num_classes", "image_size", "in_channels", "final_endpoint", "dropout_keep_prob"
-_HANDLED += "batch_norm_scale", "create_aux_logits", "aux_kernel_size"  # type: ignore[assignment]
+_HANDLED = {
+    *("num_classes", "image_size", "in_channels", "final_endpoint", "dropout_keep_prob"),
+    *("batch_norm_scale", "create_aux_logits", "aux_kernel_size"),
+}
 
 
 class Reference(NamedTuple):
@@ -109,12 +111,10 @@ def _obstacle(model: Net) -> str | None:
 def _build(model: Net, images: Any) -> dict[str, Any]:
     slim, (net, arg_scope) = packages.tf_slim(), _function(model)
     scope, arguments = arg_scope(), _arguments(model)
-    if "batch_norm_scale" in model.options:  # Not every arg scope has an argument for it.
-        for settings in scope.values():
-            if "normalizer_params" in settings or "scale" in settings:
-                settings.get("normalizer_params", settings)["scale"] = model.options[
-                    "batch_norm_scale"
-                ]
+    for settings in scope.values():  # Not every arg scope has an argument for the gamma.
+        if "batch_norm_scale" in model.options and {"normalizer_params", "scale"} & {*settings}:
+            norm = settings.get("normalizer_params", settings)
+            norm["scale"] = model.options["batch_norm_scale"]
     if model.name == "inception_v3":
         arguments["create_aux_logits"] = model.aux_fits(*images.shape[1:3])
     with slim.arg_scope(scope):

@@ -60,8 +60,11 @@ def sample_inputs(
     model: nn.Module, shape: Sequence[int], dataset: ImageDataset | None, count: int
 ) -> np.ndarray:
     if dataset is not None:
-        return inputs_from(dataset, spread(dataset, count), model)
+        images = inputs_from(dataset, spread(dataset, count), model)
+        if images.shape[1:] != tuple(shape):
+            raise UsageError(f"The transform gives {images.shape[1:]}, and input_shape is {shape}.")
+        return images
     how: Any = getattr(model, "transform", None)
-    if isinstance(how, Preprocessing) and (how.channels, how.size, how.size) == tuple(shape):
+    if isinstance(how, Preprocessing) and how.shape == tuple(shape):
         return np.stack([how(each) for each in generated_pixels(count, how.size, how.channels)])
     return np.random.default_rng(0).uniform(-1, 1, (count, *shape)).astype(np.float32)

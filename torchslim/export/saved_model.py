@@ -55,7 +55,7 @@ def exported(subject: Subject, path: Path) -> Iterator[Loaded]:
 def _write(subject: Subject, path: Path) -> None:
     how = getattr(subject.model, "transform", None)
     with session():
-        if isinstance(how, Preprocessing) and how.channels in (1, 3):
+        if isinstance(how, Preprocessing) and how.shape == subject.shape and how.channels in (1, 3):
             encoded = tf1.placeholder(tf.string, [subject.batch_size], ENCODED)
             with tf.name_scope("preprocessing"):
                 decoded = tf.map_fn(

@@ -1,6 +1,7 @@
 """The graph that the three TensorFlow formats share, with slim's input and output names."""
 
 import logging
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -33,6 +34,7 @@ def quietly() -> Iterator[None]:
     with (
         overriding(tf.get_logger(), "disabled", True),
         overriding(logging.getLogger("absl"), "disabled", True),
+        warnings.catch_warnings(action="ignore"),
     ):
         yield
 

@@ -61,7 +61,7 @@ def verify(ckpt: PathLike | None = None, **settings: Any) -> Verified:
     model = load_model(s)
     options, how = DataOptions(**s.only(DataOptions)), model.transform
     dataset = open_images(s.data, options, s.dataset_split_name) if s.data else None
-    images = samples.sample_inputs(model, (how.channels, how.size, how.size), dataset, s.count)
+    images = samples.sample_inputs(model, how.shape, dataset, s.count)
     with showing_notices(False):  # Loading has said it all.
         source = open_source(s.ckpt).choosing(s.weights)
     with tempfile.TemporaryDirectory(prefix="torchslim-") as folder:

@@ -128,6 +128,12 @@ def _read_pickle(path: Path) -> tuple[dict[str, Tensor], str | None]:
                 f"{path} holds Python objects, and loading them would run code. Save "
                 "model.state_dict() instead, or use torchslim.save."
             ) from error
+        with path.open("rb") as file:
+            if "zipfile format" in str(error) and file.read(2) == b"\x80\x02":
+                raise CheckpointError(
+                    f"{path} has the format of before PyTorch 1.6, which this PyTorch does not "
+                    "load safely. If you trust it, load it yourself and save it again."
+                ) from error
         raise CheckpointError(not_a("a PyTorch file", path)) from error
     for wrapper in "state_dict", "model_state_dict", "model":
         if isinstance(state, dict) and isinstance(state.get(wrapper), dict):
