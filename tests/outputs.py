@@ -45,6 +45,9 @@ def content(job, folder):
     # Protobuf writes maps in any order, so the bytes are counted and not compared.
     labels = path.with_name("labels.txt")
     counts = np.bincount(np.fromfile(path, np.uint8)).tolist()
+    if job.endswith("saved_model"):  # With those of the checkpoint's values that its graph names.
+        stored, graph = torchslim.io.read_checkpoint(folder), path.read_bytes()
+        counts += [stored[name].tobytes() for name in stored if name.encode() in graph]
     return [counts, labels.read_text() if labels.exists() else None]
 
 

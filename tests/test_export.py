@@ -132,6 +132,21 @@ def test_a_frozen_graph_loads_as_the_same_function():
     assert torchslim.load("m.pb").transform.size == 64
 
 
+def test_a_saved_model_is_replaced_and_loads_back(cli, small_checkpoint):
+    export_model(synthetic("lenet"), "served", format="saved_model")
+    export_model(small_checkpoint, "served", format="saved_model", overwrite=True)
+    model = torchslim.load("served")
+    assert_identical(slim_arrays(model), slim_arrays(torchslim.load(small_checkpoint)))
+    with reference.session() as session:
+        signature = tf1.saved_model.load(session, ["serve"], "served").signature_def[
+            "serving_default"
+        ]
+        logits = session.run(signature.outputs["logits"].name, {"input:0": batch_for(model)})
+    assert difference(logits, model(nchw(batch_for(model))).detach()) < 1e-4
+    flags = "--ckpt=served", "--output=served", "--format=saved_model", "--overwrite"
+    assert "would replace" in cli("export", *flags, fails=True).err
+
+
 def test_a_net_without_a_softmax_ends_at_its_logits(monkeypatch):
     conv = blueprint.conv  # Narrowed, since its dense layers take 200 MB.
     monkeypatch.setattr(blueprint, "conv", lambda s, n, k, c, *a: conv(s, n, k, min(c, 16), *a))

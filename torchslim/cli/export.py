@@ -35,7 +35,10 @@ def run(argv: Sequence[str]) -> None:
     from torchslim.export.exporting import export_model
 
     result = export_model(**given)
-    how, size = result.preprocessing, result.file.stat().st_size
+    how, size = (
+        result.preprocessing,
+        sum(p.stat().st_size for p in [result.path, *result.path.rglob("*")] if p.is_file()),
+    )
     difference = f"{result.difference:.1e} between {result.runtime} and PyTorch in float32"
     if result.quantised_difference is not None:
         difference += f"; {result.quantised_difference:.1e} in {precision}"

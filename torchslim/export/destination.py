@@ -7,14 +7,18 @@ from pathlib import Path
 
 from torchslim.data.class_names import names_by_id
 from torchslim.data.shards import visible
-from torchslim.errors import DataError, UsageError, listing
+from torchslim.errors import CheckpointError, DataError, UsageError, listing
 from torchslim.export.settings import SUFFIXES, ExportSettings
+from torchslim.io import side_file
 from torchslim.io.files import atomic_write, move_into_place, sync
 from torchslim.io.locate import spare_inputs
+from torchslim.io.v2 import V2Checkpoint, index_path
+from torchslim.io.writing import write_bundle
 
 log = logging.getLogger(__name__)
 
 _SAVED_MODEL, _LABELS = "saved_model.pb", "labels.txt"
+VARIABLES = Path("variables", "variables")  # A SavedModel's checkpoint, from its folder.
 
 
 @dataclass(frozen=True)
@@ -55,15 +59,24 @@ class Destination:
 
     def require_free(self, names: Sequence[str], s: ExportSettings) -> None:
         spare_inputs(self.file, s.ckpt, s.data, s.labels)
-        if self.format == "saved_model" and any(self.path.glob("variables/*")):
-            raise UsageError(f"{self.path} is another program's SavedModel. Choose another folder.")
+        if self.format == "saved_model":
+            spare_inputs(index_path(self.path / VARIABLES), s.ckpt)
+            if index_path(self.path / VARIABLES).exists() and not side_file.exists(
+                self.path / VARIABLES
+            ):
+                raise UsageError(
+                    f"{self.path} is another program's SavedModel. Choose another folder."
+                )
         if self.file.exists() and not s.overwrite:
             raise UsageError(f"{self.path} exists. Pass --overwrite to replace it.")
         if not self.labels.exists() or self._lists(names):
             return
         if not names:
             log.warning("%s is not this model's: it has no classes", self.labels)
-        elif visible(self.file.parent) != sorted([self.file, self.labels], key=str):
+        elif {*visible(self.file.parent)} - {self.path / VARIABLES.parent} != {
+            self.file,
+            self.labels,
+        }:
             # It may be a dataset's, or another model's.
             raise UsageError(
                 f"{self.labels} names other classes. Export to another folder, or remove it."
@@ -84,9 +97,25 @@ class Destination:
             return
         if staged_labels.exists():
             self.labels.unlink(missing_ok=True)
-        move_into_place(file, self.file)
+        if self.format == "saved_model":
+            self._take_saved_model(file)
+        else:
+            move_into_place(file, self.file)
         if staged_labels.exists():
             move_into_place(staged_labels, self.labels)
+
+    def _take_saved_model(self, file: Path) -> None:
+        """The checkpoint serves both graphs for as long as either may be the one in place."""
+        new, prefix = V2Checkpoint(file.parent / VARIABLES), self.path / VARIABLES
+        side = side_file.read_side_file(new.path, new.fingerprint)
+        try:
+            old = dict(V2Checkpoint(prefix))
+        except CheckpointError:
+            old = {}
+        write_bundle(prefix, {**old, **new}.items(), side)
+        move_into_place(file, self.file)
+        if old:
+            write_bundle(prefix, new.items(), side)
 
     def _lists(self, names: Sequence[str]) -> bool:
         try:

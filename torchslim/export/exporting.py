@@ -42,8 +42,6 @@ class Exported:
     """What `export_model` wrote, and how it compared with PyTorch."""
 
     path: Path
-    file: Path
-    """The same, except that a SavedModel's `path` is its folder."""
     format: str
     runtime: str
     inputs: list[Port]
@@ -109,7 +107,6 @@ def _write_and_check(
             accuracy = checking.accuracy_on(held_out, subject, loaded, classes, s)
         return Exported(
             destination.path,
-            destination.file,
             destination.format,
             loaded.runtime,
             loaded.inputs,

@@ -19,7 +19,6 @@ from torchslim.export.target import (
 from torchslim.export.tf_graph import outputs_of, placeholder, session, tf1
 from torchslim.io import side_file
 from torchslim.io.frozen import DESCRIPTION
-from torchslim.weights.saving import card_of
 
 
 @contextmanager
@@ -28,10 +27,8 @@ def exported(subject: Subject, path: Path) -> Iterator[Loaded]:
         nodes = {role: t.op.name for role, t in outputs_of(subject, placeholder(subject)).items()}
         # Tools take the node that nothing reads for the output, so there must be only one.
         graph = tf1.graph_util.extract_sub_graph(opened.graph_def, [*nodes.values()][:1])
-    card = card_of(subject.model)
-    card.options.pop("create_aux_logits", None)  # The graph has no auxiliary head.
     source = next(node for node in graph.node if node.name == INPUT)
-    source.attr[DESCRIPTION].s = side_file.encode(card.to_json()).encode()
+    source.attr[DESCRIPTION].s = side_file.encode(subject.description).encode()
     path.write_bytes(graph.SerializeToString())
     kept = {node.name for node in graph.node}
     del graph, source, opened

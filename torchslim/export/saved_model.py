@@ -1,17 +1,16 @@
-"""A SavedModel with one signature for tensors and one for encoded images.
-
-Its weights are constants, so it is one file, which can replace another in one step.
-"""
+"""A SavedModel with one signature for tensors and one for encoded images."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 from tensorflow.core.protobuf.saved_model_pb2 import SavedModel
 
 from torchslim.data import Preprocessing
+from torchslim.export.destination import VARIABLES
 from torchslim.export.target import (
     INPUT,
     Loaded,
@@ -24,6 +23,9 @@ from torchslim.export.target import (
 )
 from torchslim.export.tf_graph import input_shape, outputs_of, placeholder, quietly, session, tf1
 from torchslim.export.tf_preprocessing import preprocessed
+from torchslim.io.crc import masked_crc
+from torchslim.io.dtypes import raw_bytes
+from torchslim.io.writing import write_bundle
 
 TENSORS, ENCODED = "serving_default", "image_bytes"
 
@@ -54,6 +56,14 @@ def exported(subject: Subject, path: Path) -> Iterator[Loaded]:
 
 def _write(subject: Subject, path: Path) -> None:
     how = getattr(subject.model, "transform", None)
+    arrays, variables = dict[str, np.ndarray](), dict[str, Any]()
+
+    def hold(values: np.ndarray, name: str) -> Any:
+        """Not as a constant: TensorFlow takes a minute to load 200 MB of those."""
+        variable = tf1.Variable(lambda: tf.zeros(values.shape), name=name, use_resource=True)
+        arrays[variable.op.name], variables[variable.op.name] = values, variable
+        return tf.convert_to_tensor(variable)
+
     with session():
         if isinstance(how, Preprocessing) and how.shape == subject.shape and how.channels in (1, 3):
             encoded = tf1.placeholder(tf.string, [subject.batch_size], ENCODED)
@@ -65,12 +75,20 @@ def _write(subject: Subject, path: Path) -> None:
             inputs = {TENSORS: {INPUT: images}, ENCODED: {ENCODED: encoded}}
         else:
             inputs = {TENSORS: {INPUT: (images := placeholder(subject))}}
-        outputs = outputs_of(subject, images)
+        outputs = outputs_of(subject, images, hold=hold)
         signatures = {
             name: tf1.saved_model.predict_signature_def(each, outputs)
             for name, each in inputs.items()
         }
-        graph = tf1.train.export_meta_graph(strip_default_attrs=True)
+        # With names that depend on the values, one file can hold two models' while one replaces
+        # the other.
+        scope = f"v{masked_crc(*map(raw_bytes, arrays.values())):08x}/"
+        saver = tf1.train.Saver(
+            {scope + name: v for name, v in variables.items()}, allow_empty=True
+        )
+        graph = tf1.train.export_meta_graph(saver_def=saver.saver_def, strip_default_attrs=True)
+    stored = ((scope + name, values) for name, values in arrays.items())
+    write_bundle(path.parent / VARIABLES, stored, subject.description)
     graph.meta_info_def.tags.append(tf.saved_model.SERVING)
     for name, signature in signatures.items():
         graph.signature_def[name].CopyFrom(signature)

@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from torch import nn
 
+from torchslim.weights.saving import card_of
+
 INPUT, LOGITS, PROBABILITIES, OUTPUT = "input", "logits", "probabilities", "output"
 Outputs = dict[str, np.ndarray]  # By role: LOGITS, PROBABILITIES or OUTPUT.
 
@@ -17,6 +19,13 @@ class Subject:
     shape: tuple[int, ...]  # Of one input, channel first.
     batch_size: int | None
     gives_logits: bool  # Then a softmax is added. Any other result is exported as it is.
+
+    @property
+    def description(self) -> dict[str, Any]:
+        """With it, `torchslim.load` gives the same model back."""
+        card = card_of(self.model)
+        card.options.pop("create_aux_logits", None)  # No export has an auxiliary head.
+        return card.to_json()
 
 
 class Port(NamedTuple):

@@ -47,9 +47,9 @@ def placeholder(subject: Subject) -> Any:
     return tf1.placeholder(tf.float32, input_shape(subject), INPUT)
 
 
-def outputs_of(subject: Subject, images: Any) -> dict[str, Any]:
-    """By role, the main one first."""
-    model, result = subject.model, Translation(subject.model, images).output
+def outputs_of(subject: Subject, images: Any, **how: Any) -> dict[str, Any]:
+    """By role, the main one first. `how` goes to `Translation`."""
+    model, result = subject.model, Translation(subject.model, images, **how).output
     if not (subject.gives_logits and isinstance(model, Net)):
         return {OUTPUT: tf.identity(result, OUTPUT)}
     node = ZOO[model.name].output_node

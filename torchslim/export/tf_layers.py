@@ -41,7 +41,7 @@ def _convolve(x: Any, kernel: Any, window: Window, depthwise: bool) -> Any:
 
 def _finish(graph: "Translation", layer: Any, x: Any) -> Any:
     if layer.bias is not None:
-        x = tf.nn.bias_add(x, graph.constant(layer.bias))
+        x = tf.nn.bias_add(x, graph.weights(layer.bias))
     if isinstance(layer, layers.Weighted):
         with tf.name_scope("BatchNorm"):
             x = graph.apply(layer.BatchNorm, x)
@@ -50,13 +50,13 @@ def _finish(graph: "Translation", layer: Any, x: Any) -> Any:
 
 
 def _conv(graph: "Translation", layer: layers.Conv2d, x: Any) -> Any:
-    kernel = graph.constant(layer.weight)
+    kernel = graph.weights(layer.weight)
     return _finish(graph, layer, _convolve(x, kernel, layer.window, layer.depthwise))
 
 
 def _separable(graph: "Translation", layer: layers.SeparableConv2d, x: Any) -> Any:
-    x = _convolve(x, graph.constant(layer.depthwise_weight), layer.window, True)
-    return _finish(graph, layer, _convolve(x, graph.constant(layer.weight), Window((1, 1)), False))
+    x = _convolve(x, graph.weights(layer.depthwise_weight), layer.window, True)
+    return _finish(graph, layer, _convolve(x, graph.weights(layer.weight), Window((1, 1)), False))
 
 
 def _plain_conv(graph: "Translation", layer: Any, x: Any) -> Any:
@@ -69,21 +69,21 @@ def _plain_conv(graph: "Translation", layer: Any, x: Any) -> Any:
         x = padded(x, *([pad, pad] for pad in layer.padding))
     padding = SAME if layer.padding == "same" else VALID
     window = Window(layer.kernel_size, layer.stride[0], padding, layer.dilation[0])
-    return _finish(graph, layer, _convolve(x, graph.constant(layer.weight), window, depthwise))
+    return _finish(graph, layer, _convolve(x, graph.weights(layer.weight), window, depthwise))
 
 
 def _dense(graph: "Translation", layer: nn.Linear, x: Any) -> Any:
     if len(x.shape) != 2:
         raise Unsupported("its input is not one vector an image")
-    return _finish(graph, layer, tf.matmul(x, graph.constant(layer.weight)))
+    return _finish(graph, layer, tf.matmul(x, graph.weights(layer.weight)))
 
 
 def _batch_norm(graph: "Translation", layer: Any, x: Any) -> Any:
     if layer.running_mean is None:
         raise Unsupported("it keeps no statistics")
-    mean, variance = graph.constant(layer.running_mean), graph.constant(layer.running_var)
+    mean, variance = graph.weights(layer.running_mean), graph.weights(layer.running_var)
     scale, offset = (
-        tf.constant(absent, shape=mean.shape) if each is None else graph.constant(each)
+        tf.constant(absent, shape=mean.shape) if each is None else graph.weights(each)
         for each, absent in ((layer.weight, 1.0), (layer.bias, 0.0))
     )
     if len(x.shape) != 4:

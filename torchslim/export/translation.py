@@ -20,6 +20,11 @@ from torchslim.weights.naming import Variable, variables_of
 from torchslim.weights.saving import top_scope
 
 _CURE = "The manual's export page lists the layers that translate. ONNX takes many more."
+Hold = Callable[[np.ndarray, str], Any]
+
+
+def _as_constant(values: np.ndarray, name: str) -> Any:
+    return tf.constant(values, name=name)
 
 
 class _Call(nn.Module):
@@ -59,18 +64,22 @@ class _Tracer(fx.Tracer):
 
 
 class Translation:
-    """Adds `model`'s operations to the default graph. `read` gives each variable's values."""
+    """Adds `model`'s operations to the default graph.
+
+    `read` gives each variable's values, and `hold(values, name)` makes the node that holds them.
+    """
 
     def __init__(
         self,
         model: nn.Module,
         images: Any,
         read: Callable[[Variable], np.ndarray] = Variable.read,
+        hold: Hold = _as_constant,
         **keywords: Any,
     ) -> None:
         self._model, self._root, self._read = model, _Call(model, keywords), read
         self._variables = {variable.tensor: variable for variable in variables_of(model)}
-        self._constants: dict[Tensor, Any] = {}
+        self._hold, self._held = hold, dict[Tensor, Any]()
         tracer = _Tracer()
         try:
             graph = tracer.trace(self._root)
@@ -88,15 +97,15 @@ class Translation:
                 self._overwrite(values, arguments[0], values[node])
         self.end_points = {name: results[node] for name, node in tracer.end_points.items()}
 
-    def constant(self, tensor: Tensor) -> Any:
+    def weights(self, tensor: Tensor) -> Any:
         """In TensorFlow's layout and under slim's name, so that `torchslim.load` reads it back."""
-        if tensor not in self._constants:
+        if tensor not in self._held:
             variable = self._variables[tensor]
             with tf.compat.v1.get_default_graph().name_scope(None):
                 array = np.asarray(self._read(variable), np.float32).reshape(variable.layout.stored)
                 name = node_name(top_scope(self._model) + variable.name)
-                self._constants[tensor] = tf.constant(array, name=name)
-        return self._constants[tensor]
+                self._held[tensor] = self._hold(array, name)
+        return self._held[tensor]
 
     def _step(self, node: fx.Node, arguments: Any, keywords: Any) -> Any:
         layer = node.meta["layer"]
