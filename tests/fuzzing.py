@@ -166,19 +166,22 @@ def frozen_seeds():
     ]
 
 
-def record_seeds():
+def record_examples():
     raw, png = np.asarray(IMAGE), (encoded(IMAGE), "byte")
     sizes = {"height": (8, "int"), "width": (8, "int"), "depth": (3, "int")}
     edges = {"xmin": 0.1, "ymin": 0.1, "xmax": 0.9, "ymax": 0.9}
     boxes = {f"image/object/bbox/{edge}": (value, "float") for edge, value in edges.items()}
-    examples = [
+    return [
         {"image/encoded": png, "image/class/label": (1, "int"), "image/class/text": (b"a", "byte")},
         {"image_raw": (raw.tobytes(), "byte"), "label": (b"cat", "byte"), **sizes},
         {"x": ((raw[..., 0] / 255).ravel().tolist(), "float"), "y": ([0, 1], "int")},
         {"img": (np.float32(raw[:2] / 255).tobytes(), "byte"), "image/shape": ([2, 8, 3], "int")},
         {"image/encoded": png, "image/object/class/label": (1, "int"), **boxes},
     ]
-    payloads = [serialize_example(example) for example in examples]
+
+
+def record_seeds():
+    payloads = [serialize_example(example) for example in record_examples()]
     plain = [frame(payload) * 2 for payload in payloads]
     return [*payloads, plain[0], gzip.compress(plain[0], mtime=0), zlib.compress(plain[1])]
 

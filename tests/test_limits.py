@@ -2,6 +2,7 @@
 
 import gzip
 import io
+import itertools
 import random
 import struct
 import sys
@@ -13,11 +14,12 @@ from pathlib import Path
 import fuzzing
 import pytest
 from fuzzing import TARGETS, graph, put, shape
-from helpers import python
+from helpers import encoded, python
 
 from torchslim import TorchslimError, limits
 from torchslim.io import protos
 from torchslim.io.crc import masked_crc
+from torchslim.io.example import serialize_example
 from torchslim.io.records import frame
 from torchslim.io.table import encode_table
 
@@ -63,6 +65,10 @@ def png_header(side):
     chunk = b"IHDR" + struct.pack(">2I5B", side, side, 8, 2, 0, 0, 0)
     head = b"\x89PNG\r\n\x1a\n\0\0\0\r" + chunk + struct.pack(">I", zlib.crc32(chunk))
     return head + b"\0\0\0\0IDAT"
+
+
+def changed_tiff(old, new):
+    return encoded(fuzzing.IMAGE, "TIFF").replace(old, new)
 
 
 def zip_bomb():
@@ -130,6 +136,11 @@ def test_changed_files_are_read_or_refused(name):
         ("lists", b"a" * 300 + b".png,1"),
         ("annotations", b"\0" + fuzzing.VOC.replace(b"a.png", b"a" * 300)),
         ("annotations", b"\1" + fuzzing.BOSCH.replace(b"off", b"9" * 5000).replace(b"a.p", b"b.p")),
+        (
+            "images",
+            changed_tiff(b"\x01\x01\x04\0\1\0\0\0\x08\0", b"\x01\x01\x04\0\1\0\0\0\x08\xff"),
+        ),
+        ("images", changed_tiff(b"\x11\x01\x04\0", b"\x11\x01\x05\0")),
         ("archive", b"\x5d\xff\xff\xff\xff" + bytes(99)),
         ("archive", tar_header(size=1 << 36, type=tarfile.GNUTYPE_LONGNAME)),
     ],
@@ -139,3 +150,17 @@ def test_what_fuzzing_found(name, data):
     TARGETS[name].seeds()
     with pytest.raises(TorchslimError):
         TARGETS[name].read(data)
+
+
+@pytest.mark.parametrize("example", fuzzing.record_examples(), ids=lambda keys: min(keys))
+def test_any_feature_may_hold_anything(example):
+    """Fuzzing found two of these. The odd record comes first, last, or alone."""
+    good, outcomes = frame(serialize_example(example)), set()
+    kinds = {"byte": b"ab", "int": 3, "float": 0.5}
+    for key, kind, count in itertools.product(
+        [*example, "image/object/class/text"], kinds, [0, 1, 4]
+    ):
+        odd = frame(serialize_example({**example, key: ([kinds[kind]] * count, kind)}))
+        for data in odd, odd + good, good + odd:
+            outcomes.add(fuzzing.attempt(TARGETS["records"], data))
+    assert outcomes == {True, False}

@@ -238,6 +238,11 @@ def test_imports_beside_tensorflow(order, records):
     assert python("-c", "\n".join(use[name] for name in order.split(", "))).stdout == "27\n"
 
 
+def test_imports_beside_tensorflow_with_protobuf_in_pure_python(records, monkeypatch):
+    monkeypatch.setenv("PROTOCOL_BUFFERS_PYTHON_IMPLEMENTATION", "python")
+    test_imports_beside_tensorflow("torchslim, tensorflow", records)
+
+
 def test_loading_training_and_saving_never_import_tensorflow(records, small_checkpoint):
     program = f"""
 import sys, torchslim

@@ -4,7 +4,7 @@ import io
 import os
 import re
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import simplejpeg
@@ -33,7 +33,7 @@ SUFFIXES = (
 _FORMATS = "JPEG", "PNG", "BMP", "GIF", "WEBP", "TIFF", "PPM"
 _JPEG, _PNG = b"\xff\xd8\xff", b"\x89PNG"
 _SEGMENT = re.compile(rb"\xff([\xc0-\xfe])(..)", re.DOTALL)  # A marker and a length.
-_PILLOW_ERRORS = OSError, ValueError, SyntaxError, EOFError, Image.DecompressionBombError
+_PILLOW_ERRORS = OSError, ValueError, TypeError, SyntaxError, EOFError, Image.DecompressionBombError
 
 
 class BadImage(DataError):
@@ -96,6 +96,10 @@ def open_with_pillow(data: bytes) -> Image.Image:
     except _PILLOW_ERRORS as error:
         raise BadImage(f"the image cannot be read ({error})") from error
     _check_size(image.height, image.width)
+    # Pillow would leave black whatever a TIFF's strips do not cover.
+    covered = sum((x1 - x0) * (y1 - y0) for _, (x0, y0, x1, y1), *_ in cast(Any, image).tile)
+    if image.format == "TIFF" and covered < image.width * image.height:
+        raise BadImage("the image is damaged: its data does not fill its stated size")
     return image
 
 

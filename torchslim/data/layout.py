@@ -9,8 +9,9 @@ import numpy as np
 from torchslim.data import images
 from torchslim.data.dataset import Sample
 from torchslim.data.raw_pixels import RawPixels, infer_raw_pixels, size_keys_of
+from torchslim.data.record_labels import checked_label
 from torchslim.errors import DataError, listing
-from torchslim.io.example import Features, kind_of, values_of
+from torchslim.io.example import Features, kind_of, numbers_of, texts_of, values_of
 from torchslim.io.records import BadRecord
 from torchslim.options import DataOptions
 
@@ -50,8 +51,8 @@ class Layout:
 
 def boxes_of(features: Features) -> tuple[np.ndarray, np.ndarray]:
     """The boxes, and their labels. Where only the image has a label, the boxes take it."""
-    edges = [values_of(features, key) for key in BOX_KEYS]
-    labels = list(values_of(features, BOX_LABEL_KEY))
+    edges = [numbers_of(features, key) for key in BOX_KEYS]
+    labels = list(numbers_of(features, BOX_LABEL_KEY))
     if len(labels) != len(edges[0]) and kind_of(features, LABEL_KEY) == "int64_list":
         labels = list(values_of(features, LABEL_KEY))[:1] * len(edges[0])
     if len({len(values) for values in (*edges, labels)}) > 1:
@@ -59,7 +60,7 @@ def boxes_of(features: Features) -> tuple[np.ndarray, np.ndarray]:
     boxes = np.array(edges, np.float32).T
     if not np.all(np.abs(boxes) < 2):
         raise BadRecord("its boxes are not normalised to the range 0 to 1")
-    return boxes, np.array(labels, np.int64)
+    return boxes, np.array([checked_label(label, BOX_LABEL_KEY) for label in labels], np.int64)
 
 
 def infer_layout(samples: Sequence[Features], options: DataOptions, labelled: bool) -> Layout:
@@ -77,9 +78,10 @@ def infer_layout(samples: Sequence[Features], options: DataOptions, labelled: bo
 def _is_encoded(samples: Sequence[Features], key: str) -> bool:
     if kind_of(samples[0], key) != "bytes_list":
         return False
-    if bytes(*values_of(samples[0], "image/format")[:1]).lower() in (b"jpg", b"jpeg", b"png"):
+    if "".join(texts_of(samples[0], "image/format")).lower() in ("jpg", "jpeg", "png"):
         return True
-    encoded = [images.is_encoded(blob) for each in samples for blob in values_of(each, key)[:1]]
+    blobs = (blob for each in samples for blob in values_of(each, key)[:1])
+    encoded = [isinstance(blob, bytes) and images.is_encoded(blob) for blob in blobs]
     return 2 * sum(encoded) >= len(encoded)
 
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from torchslim.errors import DataError, UsageError
-from torchslim.io.example import Features, kind_of, values_of
+from torchslim.io.example import Features, kind_of, numbers_of, values_of
 from torchslim.io.records import BadRecord
 from torchslim.options import DataOptions
 
@@ -73,6 +73,9 @@ def size_keys_of(features: Features) -> dict[str, str]:
 
 
 def infer_raw_pixels(samples: Sequence[Features], key: str, options: DataOptions) -> RawPixels:
+    samples = [each for each in samples if kind_of(each, key) == kind_of(samples[0], key)]
+    if not all(values_of(each, key) for each in samples):
+        raise BadRecord(f"its {key} is empty")
     size_keys = size_keys_of(samples[0])
     given = parse_numbers(options.image_shape, "--image_shape", (2, 3))
     shape = (*map(int, given), -1)[:3] if given else None
@@ -107,8 +110,11 @@ def parse_numbers(text: str | None, flag: str, counts: tuple[int, ...]) -> list[
 
 def _stated_shape(features: Features, size_keys: dict[str, str]) -> tuple[int, ...]:
     roles = ["shape"] if "shape" in size_keys else ["height", "width", "channels"]
-    sizes = [n for role in roles if role in size_keys for n in values_of(features, size_keys[role])]
-    return (*sizes, -1) if len(sizes) == 2 else tuple(sizes)
+    stated = (numbers_of(features, size_keys[role]) for role in roles if role in size_keys)
+    sizes = [size for values in stated for size in values]
+    if len(sizes) not in (2, 3) or not all(isinstance(size, int) for size in sizes):
+        raise BadRecord(f"its size, {sizes[:5]}, is not a height, a width and perhaps channels")
+    return (*sizes, -1)[:3]
 
 
 def _holds(shape: tuple[int, ...], count: int) -> bool:

@@ -16,9 +16,9 @@ from tqdm import tqdm
 from torchslim.data import layout as keys
 from torchslim.data.dataset import NO_LABEL, ROW, SKIP_HINT, WHOLE_IMAGE
 from torchslim.data.layout import Layout, boxes_of
-from torchslim.data.record_labels import checked_label, resolve_bytes, stored_label
+from torchslim.data.record_labels import resolve_bytes, stored_label
 from torchslim.errors import DataError, TorchslimError
-from torchslim.io.example import Features, parse_example, values_of
+from torchslim.io.example import Features, parse_example, texts_of, values_of
 from torchslim.io.files import atomic_write
 from torchslim.io.records import BadRecord, scan_records
 from torchslim.options import DataOptions
@@ -109,19 +109,18 @@ class IndexBuilder:
         """The box and the label of each item that a record gives."""
         key, index = self._layout.label_key, self._index
         if self._layout.has_boxes and (key is None or self._options.crop_boxes):
-            labels = [checked_label(n, keys.BOX_LABEL_KEY) for n in boxes_of(features)[1].tolist()]
-            for label, text in zip(labels, values_of(features, keys.BOX_TEXT_KEY), strict=False):
-                index.names.setdefault(label, text.decode(errors="replace"))
+            labels = boxes_of(features)[1].tolist()
+            for label, text in zip(labels, texts_of(features, keys.BOX_TEXT_KEY), strict=False):
+                index.names.setdefault(label, text)
             index.box_counts.update(labels)
             return [*enumerate(labels)] if self._options.crop_boxes else [(WHOLE_IMAGE, NO_LABEL)]
         if key is None:
             return [(WHOLE_IMAGE, NO_LABEL)]
         stored = stored_label(values_of(features, key), key)
+        if self._columns["label"] and isinstance(stored, bytes) != bool(self._byte_labels):
+            raise BadRecord(f"{key} is a number in some records and text in others")
         if isinstance(stored, bytes):
             return [(WHOLE_IMAGE, self._byte_labels.setdefault(stored, len(self._byte_labels)))]
-        label = stored
-        if label not in index.names and keys.TEXT_KEY in features:
-            index.names[label] = b"".join(values_of(features, keys.TEXT_KEY)).decode(
-                errors="replace"
-            )
-        return [(WHOLE_IMAGE, label)]
+        if stored not in index.names and (texts := texts_of(features, keys.TEXT_KEY)):
+            index.names[stored] = "".join(texts)
+        return [(WHOLE_IMAGE, stored)]

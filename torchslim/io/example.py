@@ -5,7 +5,10 @@ import threading
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from google.protobuf import descriptor_pool
+from google.protobuf import descriptor_pool, symbol_database
+from google.protobuf.internal import builder
+
+from torchslim.io.records import BadRecord
 
 Features = Mapping[str, Any]  # Each value is a Feature message.
 
@@ -23,9 +26,15 @@ def _tfrecord() -> Any:
         descriptor_pool.Default = lambda: (
             private_pool if threading.current_thread() is thread else default()
         )
+        # Protobuf's pure-Python implementation registers them a second time, through this.
+        symbols, vars(builder)["_sym_db"] = (
+            vars(builder)["_sym_db"],
+            symbol_database.SymbolDatabase(private_pool),
+        )
         try:
             import tfrecord
         finally:
+            vars(builder)["_sym_db"] = symbols
             descriptor_pool.Default = default
     return tfrecord
 
@@ -42,6 +51,18 @@ def kind_of(features: Features, key: str) -> str | None:
 def values_of(features: Features, key: str) -> Sequence[Any]:
     kind = kind_of(features, key)
     return getattr(features[key], kind).value if kind else ()
+
+
+def texts_of(features: Features, key: str) -> list[str]:
+    """None if it holds numbers."""
+    values = values_of(features, key) if kind_of(features, key) == "bytes_list" else ()
+    return [value.decode(errors="replace") for value in values]
+
+
+def numbers_of(features: Features, key: str) -> Sequence[Any]:
+    if kind_of(features, key) == "bytes_list":
+        raise BadRecord(f"{key} holds text, where numbers belong")
+    return values_of(features, key)
 
 
 def serialize_example(features: Mapping[str, tuple[Any, str]]) -> bytes:
