@@ -77,7 +77,8 @@ def _describe_checkpoint(source: Source, settings: InspectSettings) -> None:
         rows = ([name, str(entry.dtype), str(list(entry.shape))] for name, entry in entries.items())
         show_table(["name", "dtype", "shape"], rows)
     if settings.check:
-        show(f"\nAll {sum(1 for _ in source.arrays.values())} arrays are whole.")
+        source.arrays.verify()
+        show(f"\nAll {len(source.arrays)} arrays are whole.")
 
 
 def _nets(source: Source) -> list[str]:

@@ -122,7 +122,7 @@ def _first_id(names: list[str], labels: np.ndarray, in_records: Mapping[int, str
 
 def _are_amounts(matches: Sequence[re.Match[str] | None]) -> bool:
     """`10 cents` is a name. With only a space after them, ids must count up without a gap."""
-    spaced = [m[0].split(" ")[0] for m in matches if m and re.match(r"\d+ +[^\s:,;|=]", m[0])]
+    spaced = [m[0].split(" ")[0] for m in matches if m and re.match(r"\d{1,18} +[^\s:,;|=]", m[0])]
     if len(spaced) < sum(map(bool, matches)):
         return False
     return sorted(map(int, spaced)) not in ([*range(n, n + len(spaced))] for n in (0, 1))

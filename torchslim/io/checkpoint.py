@@ -43,6 +43,11 @@ class Checkpoint(Mapping[str, np.ndarray]):
     @abstractmethod
     def _read(self, name: str) -> np.ndarray: ...
 
+    def verify(self) -> None:
+        """Reads every array, one at a time, and raises at the first that is damaged."""
+        for name in self.entries:
+            self._read(name)
+
     def __getitem__(self, name: str) -> np.ndarray:
         if name not in self.entries:
             raise KeyError(name)

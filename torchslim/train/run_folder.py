@@ -88,8 +88,7 @@ class RunFolder:
             try:
                 source = open_source(self.prefix(step))
                 self._require_side_file(step, steps)
-                for name in source.arrays:
-                    source.arrays[name]
+                source.arrays.verify()
             except side_file.NewerFormat:
                 raise
             except CheckpointError as fault:
