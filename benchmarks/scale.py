@@ -64,6 +64,7 @@ def long_run(steps: int = 10_000) -> None:
     limits = f"--max_number_of_steps={steps + 1}", "--learning_rate=0.001"
     process = subprocess.Popen(
         [sys.executable, "-m", "torchslim", "train", *flags, *often, *limits],
+        stdout=subprocess.DEVNULL,
         stderr=subprocess.PIPE,
     )
     for line in process.stderr or ():
