@@ -1,5 +1,7 @@
 """Entry points for `torch.hub`: `load`, and each net of the zoo under its name."""
 
+import typing
+
 import torchslim
 from torchslim import load
 
@@ -7,8 +9,8 @@ dependencies = ["torch", "crc32c", "cramjam", "ml_dtypes", "platformdirs", "simp
 
 
 def _entry_point(name: str) -> object:
-    def create(pretrained: bool = False, **options: object) -> object:
-        return torchslim.create_model(name, pretrained, **options)  # type: ignore[arg-type]
+    def create(pretrained: bool = False, **options: typing.Any) -> object:
+        return torchslim.create_model(name, pretrained, **options)
 
     create.__doc__ = f"slim's {name}. The arguments are those of `torchslim.create_model`."
     return create

@@ -309,6 +309,13 @@ def test_nothing_of_the_users_is_replaced(cli, small_checkpoint, records):
     assert Path("a/labels.txt").read_text().split() == list("abcdefg")
 
 
+def test_a_damaged_held_out_split_is_not_passed_over(cli, small_checkpoint, records):
+    (shard,) = Path(shutil.copytree(records, "records")).glob("*validation*")
+    shard.write_bytes(shard.read_bytes()[:-9])
+    flags = "--data=records", "--output=m.pb"
+    assert shard.name in cli("export", "--ckpt", small_checkpoint, *flags, fails=True).err
+
+
 def test_a_bad_calibration_image_is_named(cli, small_checkpoint, photos):
     shutil.copytree(photos / "red", "red")
     Path("red/z.jpg").write_bytes(Path("red/0.jpg").read_bytes()[:700])

@@ -1,7 +1,7 @@
 """Opens images to run a model on. They keep their labels if they have any, but need none."""
 
+import logging
 from collections.abc import Sequence
-from contextlib import suppress
 from pathlib import Path
 
 from torchslim.data import shards
@@ -15,6 +15,8 @@ from torchslim.errors import DataError
 from torchslim.io.files import reading
 from torchslim.options import DataOptions
 
+log = logging.getLogger(__name__)
+
 
 def open_images(given: str, options: DataOptions, *splits: str | None) -> ImageDataset:
     """The first of `splits` that a dataset has, else any; or all the images of a plain folder."""
@@ -24,17 +26,23 @@ def open_images(given: str, options: DataOptions, *splits: str | None) -> ImageD
         if files := _image_files(Path(given).expanduser()):
             return _as_dataset(files, options)
         raise
-    for split in splits:
-        with suppress(DataError if split in (None, "train") else ()):  # type: ignore[arg-type]
-            return _opened(source, choose_split(source.splits, split, given))
-    return _opened(source, source.splits[0])
-
-
-def _opened(source: DataSource, split: str) -> ImageDataset:
+    split = _first_split(source, splits)
     try:
         return source.open(split)
-    except DataError:
-        return source.open(split, labelled=False)
+    except DataError as error:
+        dataset = source.open(split, labelled=False)  # If the images are at fault, it raises again.
+        log.warning("Going on without labels. %s", error)
+        return dataset
+
+
+def _first_split(source: DataSource, wanted: Sequence[str | None]) -> str:
+    for split in wanted:
+        try:
+            return choose_split(source.splits, split, source.path)
+        except DataError:
+            if split not in (None, "train"):  # The user named it.
+                raise
+    return source.splits[0]
 
 
 def every_image(
@@ -56,7 +64,7 @@ def every_image(
 
 
 def _image_files(path: Path) -> list[str]:
-    """None for records and lists."""
+    """Empty for records and lists."""
     with reading(path, DataError):
         if path.is_dir():
             found = [] if shards.records_under(path) else images_under(path)

@@ -60,29 +60,27 @@ class Destination:
     def require_free(self, names: Sequence[str], s: ExportSettings) -> None:
         spare_inputs(self.file, s.ckpt, s.data, s.labels)
         if self.format == "saved_model":
-            spare_inputs(index_path(self.path / VARIABLES), s.ckpt)
-            if index_path(self.path / VARIABLES).exists() and not side_file.exists(
-                self.path / VARIABLES
-            ):
+            variables = self.path / VARIABLES
+            spare_inputs(index_path(variables), s.ckpt)
+            if index_path(variables).exists() and not side_file.exists(variables):
                 raise UsageError(
                     f"{self.path} is another program's SavedModel. Choose another folder."
                 )
         if self.file.exists() and not s.overwrite:
             raise UsageError(f"{self.path} exists. Pass --overwrite to replace it.")
-        if not self.labels.exists() or self._lists(names):
-            return
+        if self.labels.exists() and not self._lists(names):
+            self._require_labels_free(names, s)
+
+    def _require_labels_free(self, names: Sequence[str], s: ExportSettings) -> None:
         if not names:
             log.warning("%s is not this model's: it has no classes", self.labels)
-        elif {*visible(self.file.parent)} - {self.path / VARIABLES.parent} != {
-            self.file,
-            self.labels,
-        }:
-            # It may be a dataset's, or another model's.
+            return
+        spare_inputs(self.labels, s.labels)
+        beside = {*visible(self.file.parent)} - {self.labels, self.path / VARIABLES.parent}
+        if beside != {self.file}:  # It may be a dataset's, or another model's.
             raise UsageError(
                 f"{self.labels} names other classes. Export to another folder, or remove it."
             )
-        else:
-            spare_inputs(self.labels, s.labels)
 
     def take(self, file: Path, names: Sequence[str]) -> None:
         """Moves `file` in from its scratch folder. Labels never lie beside another's model."""

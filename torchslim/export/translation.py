@@ -132,9 +132,8 @@ class Translation:
             return translate(self, layer, x)
         if layer.state_dict() or fx.Tracer().is_leaf_module(layer, ""):
             raise Unsupported(f"there is no translation of {type(layer).__name__}")
-        return Translation(
-            layer, x
-        ).output  # An activation of the user's, inside one of our layers.
+        # An activation of the user's, inside one of our layers.
+        return Translation(layer, x).output
 
     def _attribute(self, path: str) -> Any:
         """A tensor that the module uses directly, such as the means that it subtracts."""

@@ -27,10 +27,8 @@ def _tfrecord() -> Any:
             private_pool if threading.current_thread() is thread else default()
         )
         # Protobuf's pure-Python implementation registers them a second time, through this.
-        symbols, vars(builder)["_sym_db"] = (
-            vars(builder)["_sym_db"],
-            symbol_database.SymbolDatabase(private_pool),
-        )
+        symbols = vars(builder)["_sym_db"]
+        vars(builder)["_sym_db"] = symbol_database.SymbolDatabase(private_pool)
         try:
             import tfrecord
         finally:
@@ -54,7 +52,7 @@ def values_of(features: Features, key: str) -> Sequence[Any]:
 
 
 def texts_of(features: Features, key: str) -> list[str]:
-    """None if it holds numbers."""
+    """Empty if it holds numbers."""
     values = values_of(features, key) if kind_of(features, key) == "bytes_list" else ()
     return [value.decode(errors="replace") for value in values]
 

@@ -9,6 +9,7 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
+from torchslim import limits
 from torchslim.errors import UsageError
 from torchslim.io import protos, side_file, state_file
 from torchslim.io.crc import masked_crc
@@ -77,7 +78,7 @@ def _append(file: BinaryIO, name: str, value: Any) -> Any:
         array = array.astype(STRING)
     elif not array.dtype.isnative:
         array = array.astype(array.dtype.newbyteorder("="))
-    if not name or name.startswith("\0"):
+    if not 0 < len(name.encode()) <= limits.NAME_BYTES or name.startswith("\0"):
         raise UsageError(f"{name!r} cannot name a variable.")
     if array.dtype not in NUMBER_OF_DTYPE:
         raise UsageError(f"{name} has the dtype {array.dtype}, which TensorFlow cannot store.")

@@ -47,10 +47,8 @@ def _mobilenet(version: int, *variant: Any) -> Architecture:
 
 
 def _resnet(version: int, depth: int) -> Architecture:
-    names, output = (
-        ("resnet", f"resnet_v{version}_{depth}", "conv1", "logits"),
-        "{}/predictions/Reshape_1",
-    )
+    names = "resnet", f"resnet_v{version}_{depth}", "conv1", "logits"
+    output = "{}/predictions/Reshape_1"
     return Architecture(*names, 224, "vgg", 0, variant=(version, depth), output=output)
 
 
