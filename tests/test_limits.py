@@ -134,6 +134,8 @@ def test_changed_files_are_read_or_refused(name):
         ("names", b"\0" + b"0:a\n1:b\n" + b"9" * 5000 + b":c"),
         ("names", b"\0" + b"0 a\n1 b\n" + b"9" * 5000 + b" c"),
         ("names", b"\0" + b"9" * 5000 + b" a,1\nb,1"),
+        ("lists", b"\\\\host\\a.png 1"),
+        ("lists", b"b.png,1\n\x0c"),
         ("lists", b"a" * 300 + b".png,1"),
         ("annotations", b"\0" + fuzzing.VOC.replace(b"a.png", b"a" * 300)),
         ("annotations", b"\1" + fuzzing.BOSCH.replace(b"off", b"9" * 5000).replace(b"a.p", b"b.p")),

@@ -74,7 +74,7 @@ def read_table(
             len(row := split(text)) > 1 and is_data(row) for _, text in lines[:200]
         ),
     )
-    rows = [(number, split(line)) for number, line in lines]
+    rows = [(number, row) for number, line in lines if any(row := split(line))]
     start = next((n for n, (_, row) in enumerate(rows) if is_data(row)), len(rows))
     header = rows[start - 1][1] if 0 < start < len(rows) else None
     if header is not None and len(header) < len(rows[start][1]):

@@ -51,7 +51,9 @@ class ImageFinder:
         tails = [parts[n:] for n in range(len(parts))] if path.anchor else [parts]
         candidates = [Path(written)] if Path(written).is_absolute() else []
         candidates += [Path(root, *tail) for tail in tails for root in self._roots]
-        return str(next(filter(os.path.isfile, candidates), candidates[0]))
+        return str(
+            next(filter(os.path.isfile, candidates), candidates[0] if candidates else written)
+        )
 
 
 def number_classes(
