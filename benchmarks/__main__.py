@@ -17,7 +17,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("photos", type=Path, help="class folders of JPEGs, such as flower_photos")
     parser.add_argument(
-        "--parts", nargs="+", choices=[*CPU_PARTS, "bf16", "gpu"], default=CPU_PARTS
+        "--parts", nargs="+", choices=[*CPU_PARTS, "bf16", "gpu", "gpu-compiled"], default=CPU_PARTS
     )
     parser.add_argument("--nets", nargs="+", choices=list(nets.SIZES), default=list(nets.SIZES))
     parser.add_argument("--rounds", type=int, default=3)
@@ -70,10 +70,11 @@ class Suite:
             (", large photos", self._enlarged(), 20),
         ):
             for kind, training in ("Training", True), ("Evaluation", False):
-                ours, peer = (
-                    (each, records, training, count) for each in (inputs.ours, inputs.tf_data)
-                )
-                race(f"{kind} batches{size}", {"": ours}, {"tf.data": peer}, self.rounds)
+                ours = {"": (inputs.ours, records, training, count)}
+                if training:
+                    ours[", later epochs"] = (*ours[""], True)
+                peers = {"tf.data": (inputs.tf_data, records, training, count)}
+                race(f"{kind} batches{size}", ours, peers, self.rounds)
 
     def _enlarged(self) -> Path:
         from PIL import Image
@@ -149,21 +150,20 @@ class Suite:
         from benchmarks import gpu
 
         for net in self.names:
-            for batch in 32, 256:
-                for compiled in False, True:
-                    ours = {
-                        ", --compile" * compiled: (gpu.ours, net, self.records, batch, compiled)
-                    }
-                    peers = {
-                        "compiled " * compiled + "timm": (
-                            gpu.timm,
-                            net,
-                            self.photos,
-                            batch,
-                            compiled,
-                        )
-                    }
-                    race(f"GPU training, {net}, batch {batch}", ours, peers, self.rounds)
+            for batch in (32, 256) if net == "inception_v3" else (32,):
+                ours = {"": (gpu.ours, net, self.records, batch)}
+                peers = {"timm": (gpu.timm, net, self.photos, batch, False)}
+                race(f"GPU training, {net}, batch {batch}", ours, peers, self.rounds)
+        ours = {"": (gpu.our_evaluation, "inception_v3", self.records)}
+        peers = {"timm": (gpu.timm_evaluation, "inception_v3", self.photos)}
+        race("GPU evaluation, inception_v3", ours, peers, self.rounds)
+
+    def gpu_compiled(self) -> None:
+        from benchmarks import gpu
+
+        ours = {"": (gpu.ours, "inception_v3", self.records, 32)}
+        peers = {"compiled timm": (gpu.timm, "inception_v3", self.photos, 32, True)}
+        race("GPU training, inception_v3, batch 32", ours, peers, self.rounds)
 
 
 if __name__ == "__main__":

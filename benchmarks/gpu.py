@@ -4,55 +4,64 @@ import itertools
 import os
 import sys
 import time
-from contextlib import ExitStack, closing
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any
 
 import torch
 
-from benchmarks.nets import SIZES, timm_model
+from benchmarks.nets import SIZES, stepping, timm_model
 from benchmarks.race import Work
+from torchslim.runtime.precision import full_float32
 
 
-def _steps(title: str, step: Any, batch: int, device: str, note: Any = str) -> Work:
+def _steps(step: Any, batch: int, device: str) -> Work:
     count = 4096 // batch if device == "cuda" else 1
 
     def work() -> int:
-        start = time.perf_counter()
         for _ in range(count):
             step()
         torch.get_device_module(device).synchronize()
-        seconds = time.perf_counter() - start  # The first round's includes compiling.
-        print(f"  {title}: {seconds:.1f} s {note(seconds)}", file=sys.stderr)
-        if device == "cuda":
-            torch.cuda.empty_cache()
         return count * batch
 
     return work
 
 
-def ours(net: str, records: Path, batch: int, compiled: bool, device: str = "cuda") -> Work:
-    from torchslim.train.devices import choose_device
-    from torchslim.train.job import prepared
-    from torchslim.train.monitor import Monitor
-    from torchslim.train.ranks import Ranks
-    from torchslim.train.settings import TrainSettings
-    from torchslim.train.step import Stepper
+def ours(net: str, records: Path, batch: int, device: str = "cuda") -> Work:
+    from torchslim.notices import showing_notices
 
-    stack, ranks = ExitStack(), Ranks(choose_device(device == "cpu"))
-    folder = stack.enter_context(TemporaryDirectory())
-    flags: dict[str, Any] = {"model_name": net, "batch_size": batch, "compile": compiled}
-    settings = TrainSettings(data=str(records), train_dir=folder, learning_rate=1e-4, **flags)
-    job = stack.enter_context(prepared(None, None, None, settings, ranks, classifies=True))
-    stepper, monitor = Stepper(job, None, ranks, stack), Monitor(job, 0, 0, batch, active=False)
-    stream = stack.enter_context(closing(stepper.feed.stream(monitor)))
+    flags = {"model_name": net, "data": records, "batch_size": batch}
+    start = time.perf_counter()
+    with showing_notices():  # They say which form of the step was chosen.
+        step = stepping(None, None, flags | {"clone_on_cpu": device == "cpu"}, lambda s: [next(s)])
+    step()
+    torch.get_device_module(device).synchronize()
+    print(f"  torchslim: first step after {time.perf_counter() - start:.1f} s", file=sys.stderr)
+    return _steps(step, batch, device)
 
-    def waiting(seconds: float) -> str:
-        waited, monitor.waited = monitor.waited, 0
-        return f"({waited / seconds:.0%} waiting for data)"
 
-    return _steps("torchslim", lambda: (stack, stepper.step(stream, False)), batch, device, waiting)
+def our_evaluation(net: str, records: Path, device: str = "cuda") -> Work:
+    import torchslim
+
+    data = torchslim.data.open_dataset(records)
+    model = torchslim.create_model(net, num_classes=data.num_classes).to(device)
+    return lambda: torchslim.evaluate(model, data, clone_on_cpu=device == "cpu").count
+
+
+def timm_evaluation(net: str, photos: Path, device: str = "cuda") -> Work:
+    from timm.data import create_dataset, create_loader
+
+    dataset: Any = create_dataset("", str(photos))
+    size, workers = (3, SIZES[net], SIZES[net]), min(os.cpu_count() or 1, 12)
+    loader = create_loader(dataset, size, 32, num_workers=workers, device=torch.device(device))
+    model = timm_model(net, len(dataset.reader.class_to_idx)).to(device).eval()
+
+    def work() -> int:
+        with torch.no_grad(), full_float32():
+            layout = torch.channels_last
+            answers = [model(x.contiguous(memory_format=layout)).argmax(1) for x, _ in loader]
+        return len(torch.cat(answers).cpu())
+
+    return work
 
 
 def timm(net: str, photos: Path, batch: int, compiled: bool, device: str = "cuda") -> Work:
@@ -73,7 +82,7 @@ def timm(net: str, photos: Path, batch: int, compiled: bool, device: str = "cuda
     stream = itertools.chain.from_iterable(itertools.repeat(loader))
     model = timm_model(net, len(dataset.reader.class_to_idx)).to(device)
     optimizer = torch.optim.RMSprop(model.parameters(), 1e-4, 0.9, 1.0, 4e-5, 0.9, foreach=True)
-    model = torch.compile(model) if compiled else model
+    model = torch.compile(model, mode="reduce-overhead") if compiled else model
     torch.backends.cudnn.benchmark = True
 
     def step() -> None:
@@ -85,4 +94,4 @@ def timm(net: str, photos: Path, batch: int, compiled: bool, device: str = "cuda
         optimizer.step()
         optimizer.zero_grad()
 
-    return _steps("timm", step, batch, device, lambda _: "")
+    return _steps(step, batch, device)

@@ -1,7 +1,6 @@
 """From records to float batches of 32 at 299x299, with slim's inception preprocessing."""
 
 import itertools
-import os
 from pathlib import Path
 from typing import Any
 
@@ -14,25 +13,23 @@ def _taking(stream: Any, count: int) -> Work:
     return lambda: sum(len(batch) for batch in itertools.islice(stream, count))
 
 
-def ours(records: Path, training: bool, count: int) -> Work:
+def ours(records: Path, training: bool, count: int, cached: bool = False) -> Work:
+    """Without `cached`, every image is decoded each time, as in a first epoch."""
     import torch
 
     from torchslim.data import Preprocessing, open_dataset
-    from torchslim.fast.memory import reusing_memory
-    from torchslim.train import batches
-    from torchslim.train.ranks import Ranks
+    from torchslim.data.adapter import adapt_dataset
+    from torchslim.data.loader import Loader, LoaderOptions
+    from torchslim.data.sampling import shuffled_draws
+    from torchslim.runtime.distributed import DistContext
 
-    def stream() -> Any:
-        ranks, dataset = Ranks(torch.device("cpu")), open_dataset(records)
-        transform = Preprocessing("inception", 299, training=training)
-        examples = batches.Examples(dataset, transform, may_hurry=True)
-        draws = batches.shuffled_draws(len(dataset), 0, 0, BATCH, ranks)
-        torch.set_num_threads(1)  # The workers have the cores.
-        with reusing_memory():
-            for batch in batches.batches(examples, draws, os.cpu_count(), ranks):
-                yield batches.to_device(batch[0], ranks.device, torch.contiguous_format)
-
-    return _taking(stream(), count)
+    context, dataset = DistContext(torch.device("cpu")), adapt_dataset(open_dataset(records))
+    options = LoaderOptions(context=context, reduced_decoding=True, cache_bytes=cached * 4 * 10**9)
+    loader = Loader(dataset, Preprocessing("inception", 299, training=training), options)
+    stream = (x for x, _ in loader.batches(shuffled_draws(len(dataset), 0, 0, BATCH, context)))
+    if cached:
+        _taking(stream, len(dataset) // BATCH + 1)()
+    return _taking(stream, count)
 
 
 def slim_batches(pattern: str, training: bool, size: int = 299) -> Any:

@@ -37,26 +37,42 @@ def our_inference(net: str, batch: int) -> Work:
 
 def our_step(net: str, batch: int, precision: str = "float32") -> Work:
     """The trainer's own step: auxiliary loss, L2 and RMSProp."""
-    import itertools
-
     import torch
 
     import torchslim
-    from torchslim.train.job import prepared
-    from torchslim.train.ranks import Ranks
-    from torchslim.train.settings import TrainSettings
-    from torchslim.train.step import Stepper
 
-    images, labels, stack = _images(net, batch), torch.arange(batch), ExitStack()
-    folder = stack.enter_context(TemporaryDirectory())
-    settings, ranks = (
-        TrainSettings(train_dir=folder, batch_size=batch, learning_rate=1e-4, precision=precision),
-        Ranks(torch.device("cpu")),
-    )
+    images, labels = _images(net, batch), torch.arange(batch)
     model, data = torchslim.create_model(net), torch.utils.data.TensorDataset(images, labels)
-    job = stack.enter_context(prepared(model, data, None, settings, ranks, classifies=True))
-    stepper, stream = Stepper(job, None, ranks, stack), itertools.repeat(([images], labels))
-    return _repeated(lambda: (stack, stepper.step(stream, reporting=False)), batch)
+    flags = {"batch_size": batch, "precision": precision, "clone_on_cpu": True}
+    return _repeated(stepping(model, data, flags, lambda _: [([images], labels)]), batch)
+
+
+def stepping(model: Any, data: Any, flags: dict[str, Any], take: Any) -> Any:
+    """A function that makes the trainer's next step, on the batches that `take(stream)` gives."""
+    from torchslim import TrainSettings
+    from torchslim.runtime.devices import choose_device
+    from torchslim.runtime.distributed import DistContext
+    from torchslim.train.fast_step import fastest_step
+    from torchslim.train.setup import set_up
+    from torchslim.train.trainer import Trainer
+
+    stack = ExitStack()
+    folder = stack.enter_context(TemporaryDirectory())
+    settings = TrainSettings(train_dir=folder, learning_rate=1e-4, **flags)
+    context = DistContext(choose_device(settings.clone_on_cpu))
+    setup = stack.enter_context(set_up(model, data, None, None, settings, context))
+    trainer = Trainer(setup, context, stack)
+    stream = trainer.batches()
+    run_step = fastest_step(trainer, take(stream), setup.learning_rate)
+
+    def step() -> Any:
+        batches = take(stream)
+        trainer.set_schedule()
+        run_step(batches)
+        trainer.step += 1
+        return stack  # Keeps the folder for as long as this function lives.
+
+    return step
 
 
 def timm_model(net: str, classes: int = CLASSES) -> Any:

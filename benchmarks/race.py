@@ -1,6 +1,8 @@
 """Times contestants in turn, each in a process of its own, and prints ratios with their spread."""
 
 import multiprocessing
+import os
+import signal
 import statistics
 import time
 from collections.abc import Callable, Mapping
@@ -36,13 +38,18 @@ def race(
         far_end.close()
     speeds: dict[str, list[float]] = {name: [] for name in pipes}
     try:
-        for pipe in pipes.values():
+        for pipe, process in zip(pipes.values(), processes, strict=True):
             pipe.recv()
+            os.kill(process.pid, signal.SIGSTOP)
         for number in range(-warm_ups, rounds):
-            for name, pipe in pipes.items():
+            for (name, pipe), process in zip(pipes.items(), processes, strict=True):
+                os.kill(process.pid, signal.SIGCONT)
                 pipe.send(True)
                 speed = pipe.recv()
-                speeds[name] += [speed] * (number >= 0)
+                # Or its threads would go on filling buffers during the others' turns.
+                os.kill(process.pid, signal.SIGSTOP)
+                if number >= 0:
+                    speeds[name].append(speed)
     finally:
         for process in processes:
             process.kill()

@@ -12,7 +12,7 @@ from PIL import Image
 
 import torchslim
 from benchmarks.commands import run
-from torchslim.data.trial import write_trial_dataset
+from torchslim.data.builder.trial import write_trial_dataset
 from torchslim.io.writing import write_bundle
 
 

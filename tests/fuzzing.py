@@ -27,15 +27,16 @@ from helpers import encoded, picture
 
 import torchslim
 from torchslim import TorchslimError
-from torchslim.data import class_names, images, open_dataset, sources
+from torchslim.data import class_names, open_dataset, sources
+from torchslim.data.builder.survey import survey
 from torchslim.data.sources.items import number_classes
-from torchslim.data.survey import survey
-from torchslim.io import archive, crc, protos, read_checkpoint, side_file, state_file, table
+from torchslim.data.transforms import images
+from torchslim.io import archive, crc, metadata_file, protos, read_checkpoint, state_file, table
 from torchslim.io.example import serialize_example
 from torchslim.io.records import frame
 from torchslim.io.slices import slice_key
 from torchslim.io.writing import write_bundle
-from torchslim.weights.source import open_source
+from torchslim.weights.source import open_weights
 
 ARRAYS = {
     "a/weights": np.arange(6, dtype=np.float32).reshape(2, 3),
@@ -103,7 +104,7 @@ def extents(pairs):
 
 
 def all_arrays(name, data):
-    source = open_source(put(name, data))
+    source = open_weights(put(name, data))
     for key, entry in source.arrays.entries.items():
         array = source.arrays[key]
         assert (array.dtype, array.shape) == entry
@@ -203,12 +204,11 @@ def image_seeds():
 
 def read_image(data):
     assert images.decode(data).ndim == 3
-    images.jpeg_size(data)
 
 
 def description_seeds():
     model = torchslim.create_model("mobilenet_v1_025", final_endpoint="Conv2d_0", image_size=32)
-    text = side_file.side_path(torchslim.save(model, "run/model.ckpt-1")).read_text()
+    text = metadata_file.metadata_path(torchslim.save(model, "run/model.ckpt-1")).read_text()
     plain = {key: value for key, value in json.loads(text).items() if key != "checksum"}
     options = {"num_classes": 0, "depth_multiplier": 0.25, "global_pool": True, **plain["options"]}
     full = plain | {"labels": ["a", "b"], "input_shape": [3, 8, 8], "options": options}

@@ -44,6 +44,8 @@ def content(job, folder):
         return [(model.labels, [p.detach().numpy().tobytes() for p in model.parameters()]), None]
     # Protobuf writes maps in any order, so the bytes are counted and not compared.
     labels = path.with_name("labels.txt")
+    if job.endswith("saved_model") and not path.exists():  # While its variables are replaced.
+        return None
     counts = np.bincount(np.fromfile(path, np.uint8)).tolist()
     if job.endswith("saved_model"):  # With those of the checkpoint's values that its graph names.
         stored, graph = torchslim.io.read_checkpoint(folder), path.read_bytes()
@@ -52,7 +54,12 @@ def content(job, folder):
 
 
 def which(found, versions):
-    """An export may lack its labels for an instant, but never has another's."""
+    """An export may lack its labels for an instant, but never has another's.
+
+    A SavedModel may be absent for an instant, but is never a mixture.
+    """
+    if found is None:
+        return "none"
     (name,) = (
         n for n, (main, labels) in versions.items() if found in ([main, labels], [main, None])
     )

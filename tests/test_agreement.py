@@ -17,8 +17,8 @@ from torchslim.nets import layers
 from torchslim.nets.containers import Chain
 from torchslim.nets.net import Net
 from torchslim.nets.window import Window
+from torchslim.settings.train import OptimizerSettings
 from torchslim.train import recipe
-from torchslim.train.settings import OptimizerSettings
 from torchslim.weights.naming import variables_of
 
 OPTIMIZERS = {

@@ -14,7 +14,9 @@ from PIL import Image
 from reference import tf, tf1
 
 from torchslim import DataError
-from torchslim.data import build_dataset, building, list_splits, open_dataset, public
+from torchslim.data import build_dataset, list_splits, open_dataset
+from torchslim.data.builder import building
+from torchslim.data.sources import public
 
 
 def examples(pattern):

@@ -14,7 +14,7 @@ import torchslim
 from torchslim.cli import COMMANDS
 from torchslim.cli.flags import Flags
 from torchslim.data import open_dataset
-from torchslim.train.settings import TrainSettings
+from torchslim.settings.train import TrainSettings
 
 SLIM_TRAIN_FLAGS = """--master= --train_dir=run --num_clones=1 --worker_replicas=1
 --clone_on_cpu=False

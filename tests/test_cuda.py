@@ -1,12 +1,18 @@
+import logging
+
 import pytest
 import torch
 from goldens import difference, fill_synthetic, golden, nchw, uniform
+from helpers import assert_identical
+from test_captured_step import SCHEDULE, Branching, small_data, small_model
 
 import torchslim
 from torchslim.io import read_checkpoint
 from torchslim.nets.net import Net
-from torchslim.train import devices
-from torchslim.train.step import Stepper
+from torchslim.runtime.devices import placed
+from torchslim.runtime.precision import evaluating
+from torchslim.settings.train import OPTIMIZERS
+from torchslim.train import trainer
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 FLAGS = {
@@ -21,14 +27,17 @@ FLAGS = {
 def test_evaluation_matches_slim(name):
     section = golden(name)["eval"]
     model = fill_synthetic(Net(name, num_classes=7))
-    with devices.placed(model, torch.device("cuda")), devices.evaluating(model):
-        logits = model(nchw(uniform("input", section["input_shape"])).cuda())
-    assert difference(logits.cpu(), section["logits"]) < 1e-5
+    with placed(model, torch.device("cuda"), torch.channels_last), evaluating(model):
+        for form in model, torchslim.optimize(model):
+            logits = form(nchw(uniform("input", section["input_shape"])).cuda())
+            assert difference(logits.cpu(), section["logits"]) < 1e-5
 
 
 @pytest.mark.parametrize("precision", ["auto", "float32", "fp16"])
-def test_training_learns_and_saves_float32(records, precision):
+def test_training_learns_and_saves_float32(records, precision, caplog):
+    caplog.set_level(logging.INFO, "torchslim")
     trained = torchslim.fit(data=records, precision=precision, moving_average_decay=0.9, **FLAGS)
+    assert "Each step runs fused Triton kernels in one CUDA graph" in caplog.text
     assert trained.scores.accuracy > 0.85
     assert {entry.dtype.name for entry in read_checkpoint(trained.checkpoint).entries.values()} == {
         "float32",
@@ -36,18 +45,50 @@ def test_training_learns_and_saves_float32(records, precision):
     }
 
 
-def test_a_step_never_waits_for_the_device(records, monkeypatch):
-    step = Stepper.step
+@pytest.mark.parametrize("captured", [False, True])
+def test_a_step_never_waits_for_the_device(records, captured, monkeypatch):
+    def watched(*arguments):
+        step = fastest_step(*arguments)
 
-    def watched(trainer, *arguments):
-        torch.cuda.set_sync_debug_mode("error" if trainer.state.step > 1 else "default")
-        try:
-            return step(trainer, *arguments)
-        finally:
-            torch.cuda.set_sync_debug_mode("default")
+        def run(batches):
+            torch.cuda.set_sync_debug_mode("error")
+            try:
+                return step(batches)
+            finally:
+                torch.cuda.set_sync_debug_mode("default")
 
-    monkeypatch.setattr(Stepper, "step", watched)
-    assert torchslim.fit(data=records, moving_average_decay=0.9, **FLAGS).step == 100
+        return run
+
+    fastest_step = trainer.fastest_step
+    monkeypatch.setattr(trainer, "fastest_step", watched)
+    flags = FLAGS | {"moving_average_decay": 0.9, "cuda_graph": captured}
+    assert torchslim.fit(data=records, **flags).step == 100
+
+
+@pytest.mark.parametrize("optimizer", OPTIMIZERS)
+def test_twenty_captured_steps_are_the_eager_ones(optimizer, monkeypatch, caplog):
+    caplog.set_level(logging.INFO, "torchslim")
+    monkeypatch.setattr(torch.backends.cudnn, "deterministic", True)
+    flags = SCHEDULE | {"optimizer": optimizer, "accumulate_steps": 2, "clone_on_cpu": False}
+    torchslim.fit(small_model(), small_data(), train_dir="eager", cuda_graph=False, **flags)
+    torchslim.fit(small_model(), small_data(), train_dir="captured", **flags)
+    assert "Each step runs PyTorch's operators in one CUDA graph" in caplog.text
+    assert_identical("captured", "eager")
+
+
+def test_a_module_that_cannot_be_captured_runs_eagerly(caplog):
+    flags = SCHEDULE | {"cuda_graph": True, "clone_on_cpu": False}
+    assert torchslim.fit(Branching(192, 3), small_data(), **flags).step == 20
+    assert "Going on with plain steps" in caplog.text
+
+
+@pytest.mark.parametrize("cached", [False, True])
+def test_heads_train_on_a_frozen_trunk(small_checkpoint, records, cached, caplog):
+    caplog.set_level(logging.INFO, "torchslim")
+    trained = torchslim.fit(small_checkpoint, records, cache_features=cached)
+    assert ("Caching" in caplog.text) == cached and "Not running" not in caplog.text
+    on_cpu = torchslim.evaluate(trained.checkpoint, records, clone_on_cpu=True)
+    assert difference(trained.scores.confidences, on_cpu.confidences) < 1e-4
 
 
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two CUDA devices")

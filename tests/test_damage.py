@@ -214,7 +214,7 @@ def test_a_description_edited_by_hand_is_checked(whole, entry):
 @pytest.mark.parametrize("name", ["a.pt", "a.safetensors", "a.ckpt"])
 def test_a_newer_format_is_refused_by_name(name, monkeypatch):
     with monkeypatch.context() as future:
-        future.setattr(torchslim.io.side_file, "FORMAT_VERSION", 7)
+        future.setattr(torchslim.io.metadata_file, "FORMAT_VERSION", 7)
         torchslim.save(torchslim.create_model("lenet", final_endpoint="conv1"), name)
     with pytest.raises(CheckpointError, match=f"{name}.* has format version 7.*Upgrade"):
         torchslim.load(name)

@@ -2,23 +2,25 @@
 
 import copy
 import pickle
+from collections import Counter
 
 import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
 from goldens import difference, fill_synthetic
-from helpers import assert_identical, encoded, picture
-from test_preprocessing import distance
-from torch.utils.data import default_collate
+from helpers import assert_identical
 
+import torchslim
 from torchslim import UsageError, fit, optimize
-from torchslim.data import Preprocessing, colour, quick
-from torchslim.data.dataset import Sample
+from torchslim.eval.adapter import adapt_model
 from torchslim.fast import winograd
+from torchslim.fast.fused import FusedConv
+from torchslim.fast.training import training_form
 from torchslim.io import read_checkpoint
 from torchslim.nets.net import Net
-from torchslim.train import feeding, trunk
+from torchslim.train.feature_cache import FeatureCache
+from torchslim.train.frozen import Network, build_network
 
 
 @pytest.mark.parametrize(
@@ -70,12 +72,10 @@ def test_the_trunk_and_the_rest_are_the_net(trained):
     ).eval()
     for name, parameter in model.named_parameters():
         parameter.requires_grad = name.startswith((trained, "AuxLogits.Conv2d_2"))
-    images, (frozen, rest) = (
-        torch.rand(4, 3, 107, 107),
-        trunk.split(model, uses_aux=True, freeze=True),
-    )
-    assert (frozen is None) == (not trained)
-    ours, theirs = rest(*(frozen(images) if frozen else [images])), model(images, aux=True)
+    images, network = torch.rand(4, 3, 107, 107), build_network(adapt_model(model), True, True)
+    assert (network.trunk is None) == (not trained)
+    rest = network.rewritten(training_form).rest
+    ours, theirs = Network(network.trunk, rest)(images), model(images, aux=True)
     assert max(difference(a.detach(), b.detach()) for a, b in zip(ours, theirs, strict=True)) < 1e-5
     assert {p for p in model.parameters() if p.requires_grad} <= set(rest.parameters())
 
@@ -86,9 +86,9 @@ def heads(small_checkpoint, records):
 
 
 def test_the_cache_draws_a_fresh_view_every_fifth_epoch(heads, monkeypatch, cli):
-    encode, seen = feeding.Feed._encode, []
+    encode, seen = FeatureCache._encode, []
     monkeypatch.setattr(
-        feeding.Feed, "_encode", lambda self, e, draws: seen.extend(draws) or encode(self, e, draws)
+        FeatureCache, "_encode", lambda self, n, draws: seen.extend(draws) or encode(self, n, draws)
     )
     said = cli("train", *(f"--{k}={v}" for k, v in heads.items()), "--max_number_of_steps=33").err
     assert "Caching" in said
@@ -119,29 +119,51 @@ def test_the_cache_can_be_turned_off_and_keeps_to_its_memory(heads):
         fit(**flags, cache_features=True, trainable_scopes="all")
 
 
-def test_batched_colour_is_the_exact_colour():
-    pixels = torch.randint(256, (5, 3, 9, 9), dtype=torch.uint8)
-    pixels[:, :, 0] = pixels[:, :1, 0]
-    recipe = torch.tensor([[-0.12, 1.5], [0.12, 1.5], [0.1, 0.5], [-0.1, 0.7], [0, 1]])
-    finished = quick.finish(quick.Crop(pixels, recipe), torch.channels_last)
-    for image, (brightness, saturation), actual in zip(
-        pixels.numpy(), recipe.tolist(), finished, strict=True
-    ):
-        expected = colour.saturation(colour.brightness(image / 255, brightness), saturation)
-        assert difference(actual, expected.clip(0, 1) * 2 - 1) < 1e-5
+@pytest.mark.parametrize("strict", [False, True])
+def test_the_fast_forms_are_chosen_unless_strict(records, strict, monkeypatch):
+    calls = Counter()
 
+    def count(owner, name):
+        function = getattr(owner, name)
+        monkeypatch.setattr(owner, name, lambda *a, **k: calls.update([name]) or function(*a, **k))
 
-@pytest.mark.parametrize(("name", "size"), [("inception", 32), ("vgg", 224)])
-def test_quick_crops_are_distributed_as_the_exact_ones(name, size):
-    def measures(batch):
-        sideways = batch[..., : size // 2].mean((1, 2, 3)) - batch.mean((1, 2, 3))
-        return [*batch.mean((2, 3)).T, batch[:, 0].std((1, 2)), sideways]
-
-    jpeg, rng = encoded(picture(3, 600, 700, (170, 110, 70)), "JPEG"), np.random.default_rng(0)
-    transform, pixels = Preprocessing(name, size, training=True), Sample(jpeg).pixels
-    crops = default_collate([quick.crop(transform, Sample(jpeg), rng) for _ in range(400)])
-    exact = torch.stack([transform(pixels, rng=rng) for _ in range(400)])
-    assert (
-        max(map(distance, measures(quick.finish(crops, torch.preserve_format)), measures(exact)))
-        < 1
+    count(winograd.Convolution, "apply"), count(FusedConv, "forward")
+    model = torchslim.create_model(
+        "resnet_v1_50", num_classes=3, depth_multiplier=0.6, image_size=32
     )
+    flags = {
+        "batch_size": 12,
+        "max_number_of_steps": 1,
+        "strict_slim": strict,
+        "clone_on_cpu": True,
+    }
+    fit(
+        model,
+        records,
+        trainable_scopes="block2,logits",
+        eval_every_n_steps=0,
+        image_size=64,
+        **flags,
+    )
+    assert set(calls) == (set() if strict else {"apply", "forward"})  # The frozen trunk, too.
+    calls.clear()
+    torchslim.evaluate(model, records, dataset_split_name="train", clone_on_cpu=True)
+    assert set(calls) == {"forward"}
+
+
+def test_compile_compiles_once_and_gives_the_same_weights(records, monkeypatch):
+    graphs, compile_module = [], torch.nn.Module.compile
+
+    def backend(graph, _):
+        graphs.append(graph)
+        return graph.forward
+
+    monkeypatch.setattr(
+        torch.nn.Module, "compile", lambda self, **how: compile_module(self, backend=backend, **how)
+    )
+    torch.compiler.reset()
+    flags = {"model_name": "mobilenet_v1_025", "image_size": 32, "max_number_of_steps": 4}
+    flags |= {"data": records, "warmup_epochs": 1, "batch_size": 8, "clone_on_cpu": True}
+    compiled = fit(**flags, compile=True, train_dir="compiled")
+    assert len(graphs) == 1
+    assert_identical(compiled.checkpoint, fit(**flags, train_dir="eager").checkpoint)

@@ -34,7 +34,7 @@ for path in sys.argv[1:]:
         if path.endswith((".tfrecord", ".csv", ".yaml", ".xml")):
             torchslim.data.open_dataset(path)[0]
         else:
-            dict(torchslim.weights.source.open_source(path).arrays)
+            dict(torchslim.weights.source.open_weights(path).arrays)
     except torchslim.TorchslimError as error:
         print(path, str(error).replace("\\n", " "))
 """

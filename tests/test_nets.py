@@ -20,6 +20,8 @@ from helpers import assert_identical
 
 import torchslim
 from torchslim import UsageError, create_model
+from torchslim.data.labels import Classes
+from torchslim.eval.task import Classification
 from torchslim.nets.families import family_defaults
 from torchslim.nets.net import Net
 from torchslim.nets.registry import ZOO
@@ -81,7 +83,7 @@ def check_training(model, section):
         if exact:
             assert difference(logits, exact[number]) < 1e-8
         else:
-            loss = recipe.cross_entropy(0.1, None)(logits, torch.arange(4))
+            loss = Classification(Classes(7), label_smoothing=0.1).loss(logits, torch.arange(4))
             assert difference(loss, section[["cross_entropy", "aux_cross_entropy"][number]]) < 1e-5
     assert difference(recipe.l2_loss(recipe.regularized(model), 0.00004), section["l2"]) < 1e-5
     statistics = {f"{model.scope}/{v.name}": v.tensor for v in variables_of(model)}

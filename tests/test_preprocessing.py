@@ -7,7 +7,8 @@ from PIL import Image
 from reference import tf, tf1
 
 from torchslim import DataError
-from torchslim.data import Preprocessing, colour, crops, images, resize
+from torchslim.data import Preprocessing
+from torchslim.data.transforms import colour, crops, images, resize
 
 
 def planes(array):

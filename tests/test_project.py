@@ -1,17 +1,22 @@
 import ast
+import graphlib
 import re
 import shlex
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pytest
-from goldens import fill_synthetic
-from helpers import python
+import torch
+from goldens import difference, fill_synthetic
+from helpers import COLOURS, python
 
 import torchslim
+from torchslim.data import list_splits, open_dataset
 
 ROOT = Path(__file__).parent.parent
-LAYERS = ["io", "nets", "fast", "data", "weights", "train", "export", "cli"]
+LAYERS = ["settings", "io", "nets", "fast", "runtime", "data", "weights", "eval", "train"]
+LAYERS += ["export", "cli"]
 
 
 PAGES = ["README.md", *sorted(f"docs/{page.name}" for page in ROOT.glob("docs/*.md"))]
@@ -39,28 +44,75 @@ def readers_files(tmp_path_factory, photos, small_checkpoint):
     return folder
 
 
+def check_result(arguments, printed):
+    """Holds what a command printed and wrote against the same thing worked out another way."""
+    flags = dict(re.findall(r"--(\w+)[= ]([^-\s]\S*)", " ".join(arguments)))
+    start = flags.get("ckpt") or flags.get("checkpoint_path")
+    match arguments:
+        case ["train", *_]:
+            model = torchslim.load(re.search("Checkpoint: (.*)", printed)[1])
+            assert (model.global_step, model.labels) == (2, sorted(COLOURS))
+            assert f"accuracy {accuracy(model):.4f}" in printed
+            assert not torch.equal(answers(model), answers(torchslim.load(start)))
+        case ["eval", *_]:
+            assert f"Accuracy {accuracy(torchslim.load(start)):.4f}" in printed
+        case ["predict", *_] if "end_point" in flags:
+            features = np.load(flags["output"])
+            model = torchslim.load(start, final_endpoint=flags["end_point"])
+            first = open_dataset("flowers", "train", model.transform)[0][0]
+            assert (
+                len(features) == 36
+                and difference(features[0], model(first[None])[0].detach()) < 1e-5
+            )
+        case ["predict", *_]:
+            model = torchslim.load(start)
+            text = Path(flags["output"]).read_text() if "output" in flags else printed
+            named = re.search("|".join(COLOURS), text.partition("rose.jpg")[2])[0]
+            assert named == model.labels[answers(model).argmax()]
+        case ["convert", source, *_]:
+            assert torch.equal(
+                *(answers(torchslim.load(each)) for each in (source, printed.strip()))
+            )
+        case ["export", *_]:
+            assert Path(flags["output"]).exists()
+            assert float(re.search(r"Difference: +(\S+)", printed)[1]) < 1e-4
+        case ["dataset", _, target, *_]:
+            assert sum(len(open_dataset(target, split)) for split in list_splits(target)) == 36
+        case ["inspect", *_]:
+            assert "All 36 images are whole" in printed
+        case _:
+            assert re.search(r"All \d+ end points agree", printed)
+
+
+def answers(model):
+    return model(model.transform("rose.jpg")[None]).detach()
+
+
+def accuracy(model):
+    held_out = open_dataset("flowers", "validation", model.transform)
+    return np.mean([model(image[None]).argmax() == label for image, label in held_out])
+
+
 @pytest.mark.parametrize(
     "page", [p for p in PAGES if re.search("torchslim", blocks(p, "(?:sh|python)"))]
 )
 def test_the_manuals_commands_and_examples_run(page, readers_files, cli):
     shutil.copytree(readers_files, ".", dirs_exist_ok=True)
-    before = set(Path().rglob("*"))
     for line in blocks(page, "sh").replace("\\\n", " ").splitlines():
         words = shlex.split(line.replace("torchslim-train", "torchslim train"), comments=True)
-        words += ["--max_number_of_steps=2", "--batch_size=4", "--clone_on_cpu"] * (
-            "train" in words
-        )
+        if "train" in words:
+            words += ["--max_number_of_steps=2", "--batch_size=4", "--clone_on_cpu"]
         match words:
             case ["torchslim", *arguments]:
-                cli(*arguments)
+                check_result(arguments, cli(*arguments).out)
             case ["python", script, *arguments]:
-                python(ROOT / script, *arguments)
+                check_result(["convert", *arguments], python(ROOT / script, *arguments).stdout)
             case ["torchrun", *arguments]:
-                python("-m", "torch.distributed.run", "--local_addr=127.0.0.1", *arguments)
+                done = python("-m", "torch.distributed.run", "--local_addr=127.0.0.1", *arguments)
+                check_result(arguments[arguments.index("train") :], done.stdout)
             case [script, *_]:  # These install packages, or run these very tests.
                 assert (ROOT / script).parent.name == "scripts" and (ROOT / script).is_file()
     exec(blocks(page, "python"), {})
-    assert set(Path().rglob("*")) > before
 
 
 @pytest.mark.parametrize("page", PAGES)
@@ -88,6 +140,19 @@ def test_imports_run_one_way():
         above = LAYERS[LAYERS.index(layer) + 1 :] if layer in LAYERS else LAYERS
         assert layer in LAYERS or layer.endswith(".py"), f"{layer} has no place in the order"
         banned = [f"torchslim.{name}." for name in above]
-        banned += ["tensorflow.", "tf_slim.", "tf_keras."] * (layer != "export")
-        banned += ["torch."] * (layer == "io")
+        banned += {"export": ["torchslim.train."]}.get(
+            layer, ["tensorflow.", "tf_slim.", "tf_keras."]
+        )
+        banned += ["torch."] if layer in ("settings", "io") else []
         assert not [name for name in imports_of(path) if f"{name}.".startswith((*banned,))], path
+
+
+def test_no_modules_import_each_other():
+    paths = (ROOT / "torchslim").rglob("*.py")
+    modules = {".".join(path.relative_to(ROOT).with_suffix("").parts): path for path in paths}
+    needs = {
+        name: {each for full in imports_of(path) for each in (full, full.rpartition(".")[0])}
+        for name, path in modules.items()
+    }
+    order = graphlib.TopologicalSorter({name: needs[name] & modules.keys() for name in modules})
+    assert len(list(order.static_order())) == len(modules)

@@ -12,7 +12,8 @@ from torch.utils.data import DataLoader, DistributedSampler
 from torchvision import transforms
 
 from torchslim import DataError
-from torchslim.data import Preprocessing, list_splits, open_dataset, record_index
+from torchslim.data import Preprocessing, list_splits, open_dataset
+from torchslim.data.records.index import IndexBuilder
 from torchslim.io.crc import masked_crc
 
 LABELS = [2, 0, 1, 2, 1, 0]
@@ -301,10 +302,8 @@ def test_real_records(real_data, name, compression, key):
 
 
 def test_the_index_is_cached_outside_the_data_and_rebuilt_on_change(monkeypatch):
-    path, builds, build = write("data/train.tfrecord"), [], record_index.IndexBuilder.build
-    monkeypatch.setattr(
-        record_index.IndexBuilder, "build", lambda *a: builds.append(1) or build(*a)
-    )
+    path, builds, build = write("data/train.tfrecord"), [], IndexBuilder.build
+    monkeypatch.setattr(IndexBuilder, "build", lambda *a: builds.append(1) or build(*a))
     assert len(open_dataset("data")) == len(open_dataset("data")) == 6
     assert (len(builds), list(Path("data").iterdir())) == (1, [path])
     (index,) = Path(os.environ["TORCHSLIM_CACHE"], "indexes").iterdir()

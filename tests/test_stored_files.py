@@ -3,6 +3,7 @@
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from goldens import fill_synthetic, slim_arrays
@@ -19,8 +20,8 @@ def features():
     return fill_synthetic(torchslim.create_model("mobilenet_v1_025", **options))
 
 
-def train(folder, steps):
-    torch.manual_seed(0)
+def train(folder, steps, seed=0):
+    torch.manual_seed(seed)
     data = torch.utils.data.TensorDataset(torch.eye(4), torch.arange(4) % 2)
     return torchslim.fit(
         torch.nn.Linear(4, 2), data, train_dir=folder, max_number_of_steps=steps, **RUN
@@ -36,6 +37,13 @@ def test_weights(name):
 
 @pytest.mark.parametrize("version", ["1"])
 def test_a_run_resumes(version):
-    resumed = train(shutil.copytree(STORED / version / "run", "run"), 6)
-    assert torch.allclose(resumed.model.weight, train("whole", 6).model.weight, atol=1e-6)
+    # Another seed, so that a run that started again from step 0 would end elsewhere.
+    resumed = train(shutil.copytree(STORED / version / "run", "run"), 6, seed=1)
+    assert not torch.allclose(
+        resumed.model.weight, train("anew", 6, seed=1).model.weight, atol=0.01
+    )
+    actual, expected = map(torchslim.io.read_checkpoint, ["run", train("whole", 6).checkpoint])
+    assert sorted(actual) == sorted(expected)
+    for name in expected:  # Slots, averages and Adam's powers too.
+        assert np.allclose(actual[name], expected[name], rtol=1e-5, atol=1e-8), name
     assert torchslim.io.read_checkpoint("run/model.ckpt-3")["global_step"] == 3

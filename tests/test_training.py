@@ -1,5 +1,6 @@
 import json
 import shutil
+import threading
 from pathlib import Path
 
 import numpy as np
@@ -11,11 +12,15 @@ from helpers import assert_identical, encoded, picture, python, write_class_fold
 
 import torchslim
 from torchslim import DataError, TrainingError, UsageError, fit
+from torchslim.data import labels as class_rules
 from torchslim.data import open_dataset
+from torchslim.data.labels import Classes
+from torchslim.data.sampling import shuffled_draws
+from torchslim.eval.scores import Scores
 from torchslim.io import read_checkpoint
-from torchslim.train import batches, classes, loop, step
-from torchslim.train.classes import Classes
-from torchslim.train.ranks import Ranks
+from torchslim.runtime.distributed import DistContext
+from torchslim.train.run_folder import RunFolder
+from torchslim.train.trainer import Trainer
 
 QUICK = {"batch_size": 4, "max_number_of_steps": 2, "train_dir": "run"}
 
@@ -134,16 +139,16 @@ def labelled(labels, names=None):
 )
 def test_offsets_are_settled_from_the_checkpoint_and_the_data(labels, names, known, expected):
     dataset = labelled(labels, names)
-    settled = classes.classes_for_training(dataset, None, Classes(known), as_slim=False)
+    settled = class_rules.classes_for_training(dataset, None, Classes(known), as_slim=False)
     assert (settled.count, settled.offset) == expected
-    assert classes.label_map(dataset, settled, None)[labels].tolist() == [
+    assert class_rules.label_map(dataset, settled, None)[labels].tolist() == [
         n - expected[1] for n in labels
     ]
 
 
 def test_a_run_with_an_offset_resumes_on_classes_in_another_order():
     dataset, run = labelled([1, 2], ["", "cat", "dog"]), Classes(2, ["dog", "cat"], offset=1)
-    assert classes.classes_for_training(dataset, None, run, as_slim=False, resuming=True) == run
+    assert class_rules.classes_for_training(dataset, None, run, as_slim=False, resuming=True) == run
 
 
 @pytest.mark.parametrize("flags", [{"num_classes": 2}, {"labels_offset": 1}])
@@ -163,8 +168,8 @@ def test_a_nan_stops_the_run_and_keeps_the_last_good_checkpoint(records):
 
 
 def test_ranks_share_out_each_epoch():
-    ranks = [Ranks(torch.device("cpu"), rank, 3) for rank in range(3)]
-    streams = [batches.shuffled_draws(10, 0, 0, 2, each) for each in ranks]
+    ranks = [DistContext(torch.device("cpu"), rank, 3) for rank in range(3)]
+    streams = [shuffled_draws(10, 0, 0, 2, each) for each in ranks]
     indices, positions = zip(
         *(draw for _ in range(5) for stream in streams for draw in next(stream)), strict=True
     )
@@ -191,7 +196,7 @@ def test_the_newest_few_the_best_and_other_peoples_checkpoints_are_kept(records,
         torchslim.create_model("lenet", num_classes=3, in_channels=3), "run/model.ckpt-0"
     )
     merits = iter([0.1, 0.9, 0.2, 0.3, 0.3, 0.3])
-    monkeypatch.setattr(loop.Scores, "merit", property(lambda _: next(merits)))
+    monkeypatch.setattr(Scores, "merit", property(lambda _: next(merits)))
     trained = fit(**flags, max_number_of_steps=6, eval_every_n_steps=1, max_to_keep=2)
     listed = reference.tf.train.get_checkpoint_state("run").all_model_checkpoint_paths
     assert (
@@ -256,7 +261,7 @@ def test_out_of_memory_names_the_flags(records, monkeypatch):
     def exhaust(*_):
         raise torch.OutOfMemoryError("CUDA out of memory")
 
-    monkeypatch.setattr(step.Stepper, "_backward", exhaust)
+    monkeypatch.setattr(Trainer, "backward", exhaust)
     with pytest.raises(TrainingError, match=r"--batch_size.*--accumulate_steps"):
         fit(data=records, model_name="lenet", **QUICK)
 
@@ -305,3 +310,36 @@ def test_a_head_wider_than_the_data(records):
         "",
     ]
     assert torchslim.evaluate("run", records).count == 9
+
+
+def test_typed_settings_and_keywords_combine(records):
+    settings = torchslim.TrainSettings(model_name="lenet", **QUICK)
+    trained = fit(data=records, settings=settings, max_number_of_steps=3)
+    assert isinstance(trained.model, torchslim.Net) and trained.checkpoint == Path(
+        "run/model.ckpt-3"
+    )
+    scoring = torchslim.EvalSettings(ckpt="run", dataset_split_name="train")
+    assert torchslim.evaluate(data=records, settings=scoring).count == 27
+    with pytest.raises(UsageError, match="TrainSettings"):
+        fit(data=records, settings=scoring)
+
+
+def test_steps_go_on_while_a_checkpoint_is_written(records, monkeypatch):
+    flags = {"data": records, "model_name": "lenet", "batch_size": 4, "clone_on_cpu": True}
+    expected = fit(**flags, max_number_of_steps=2, train_dir="short").checkpoint
+    save, step, stepped_on = RunFolder.save, Trainer.train_step, threading.Event()
+
+    def slow_save(*arguments):
+        assert stepped_on.wait(30)
+        save(*arguments)
+
+    def noted_step(trainer, *arguments, **keywords):
+        metrics = step(trainer, *arguments, **keywords)
+        if trainer.step == 2:
+            stepped_on.set()
+        return metrics
+
+    monkeypatch.setattr(RunFolder, "save", slow_save)
+    monkeypatch.setattr(Trainer, "train_step", noted_step)
+    fit(**flags, max_number_of_steps=3, save_every_n_steps=2, train_dir="run")
+    assert_identical("run/model.ckpt-2", expected)

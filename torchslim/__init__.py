@@ -17,24 +17,30 @@ from torchslim.errors import (
 
 if TYPE_CHECKING:
     from torchslim import data, io, nets, train
+    from torchslim.eval.evaluation import evaluate
     from torchslim.export.exporting import export_model
     from torchslim.export.verifying import verify
     from torchslim.fast.inference import optimize
+    from torchslim.nets.net import Net
     from torchslim.nets.registry import list_models
-    from torchslim.train.evaluation import evaluate
-    from torchslim.train.launch import fit
+    from torchslim.settings.eval import EvalSettings
+    from torchslim.settings.train import TrainSettings
+    from torchslim.train.fit import fit
     from torchslim.weights.converting import convert
     from torchslim.weights.loading import create_model, load
     from torchslim.weights.restoring import restore
     from torchslim.weights.saving import save
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "CheckpointError",
     "DataError",
+    "EvalSettings",
     "ExportError",
+    "Net",
     "TorchslimError",
+    "TrainSettings",
     "TrainingError",
     "UsageError",
     "convert",
@@ -55,11 +61,14 @@ __all__ = [
 ]
 
 _HOMES = {
+    "EvalSettings": "settings.eval",
+    "Net": "nets.net",
+    "TrainSettings": "settings.train",
     "convert": "weights.converting",
     "create_model": "weights.loading",
-    "evaluate": "train.evaluation",
+    "evaluate": "eval.evaluation",
     "export_model": "export.exporting",
-    "fit": "train.launch",
+    "fit": "train.fit",
     "list_models": "nets.registry",
     "load": "weights.loading",
     "optimize": "fast.inference",

@@ -20,5 +20,8 @@ _ALWAYS_UNPACKED, _MOST_EXPANSION = 1 << 30, 250
 
 
 def unpacked_bytes(packed_bytes: int) -> int:
-    """Photos and weights hardly compress, and raw pixels by some tens of times."""
+    """The most that a file of this size may unpack to.
+
+    Photos and weights hardly compress, and raw pixels by some tens of times.
+    """
     return max(_ALWAYS_UNPACKED, _MOST_EXPANSION * packed_bytes)

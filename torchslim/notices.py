@@ -13,7 +13,7 @@ _UNPRINTABLE = re.compile("[\0-\x09\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\
 
 
 def printable(text: str) -> str:
-    """Names from files stay text: they cannot move the cursor or recolour the terminal."""
+    """Escapes the characters with which a name could move the cursor or recolour the terminal."""
     return _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], text)
 
 

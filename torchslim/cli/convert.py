@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from torchslim.cli.flags import Flags
 from torchslim.cli.printing import show
-from torchslim.train.settings import ModelSettings
+from torchslim.settings.common import ModelSettings
 
 
 def run(argv: Sequence[str]) -> None:

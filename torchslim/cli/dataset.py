@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from torchslim.cli.flags import Flags
 from torchslim.cli.printing import show, show_table
 from torchslim.errors import UsageError
-from torchslim.options import BuildOptions
+from torchslim.settings.data import BuildSettings
 
 
 def run(argv: Sequence[str]) -> None:
@@ -16,7 +16,7 @@ def run(argv: Sequence[str]) -> None:
         nargs="*",
         help="a folder, list or annotation file, flowers, cifar10 or mnist; then the output",
     )
-    flags.add_settings(BuildOptions)
+    flags.add_settings(BuildSettings)
     flags.add_flag(flags, "dataset_dir", str, "DST, as slim spells it; --dataset_name can be SRC")
     flags.accept_slims_cluster_flags()
     given = flags.parse()
@@ -26,7 +26,7 @@ def run(argv: Sequence[str]) -> None:
     if len(paths) != 2:
         raise UsageError("Give a source and an output folder: torchslim dataset SRC DST.")
 
-    from torchslim.data.building import build_dataset
+    from torchslim.data.builder.building import build_dataset
 
     counts = build_dataset(*paths, **given)
     names = dict.fromkeys(name for split in counts.values() for name in split)

@@ -11,10 +11,10 @@ from typing import TYPE_CHECKING, Any
 from torchslim.cli.flags import Flags
 from torchslim.cli.printing import show, show_json, show_table
 from torchslim.errors import CheckpointError, UsageError
-from torchslim.train.settings import EvalSettings
+from torchslim.settings.eval import EvalSettings
 
 if TYPE_CHECKING:
-    from torchslim.train.scores import Scores
+    from torchslim.eval.scores import Scores
 
 log = logging.getLogger(__name__)
 
@@ -41,8 +41,8 @@ def run(argv: Sequence[str]) -> None:
     if watch and "WORLD_SIZE" in os.environ:
         raise UsageError("--watch does not run under torchrun. Use --num_clones.")
 
-    from torchslim.train.evaluation import evaluate
-    from torchslim.train.watching import new_checkpoints
+    from torchslim.eval.evaluation import evaluate
+    from torchslim.eval.watching import new_checkpoints
 
     if not watch:
         (_show_json if as_json else _show_report)(evaluate(**given))

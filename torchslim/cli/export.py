@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from torchslim.cli.flags import Flags
 from torchslim.cli.printing import show_facts
 from torchslim.errors import UsageError, plural
-from torchslim.export.settings import ExportSettings
+from torchslim.settings.export import ExportSettings
 
 if TYPE_CHECKING:
     from torchslim.export.checking import Accuracy
@@ -28,8 +28,9 @@ def run(argv: Sequence[str]) -> None:
     for name in _NOT_SUPPORTED:
         flags.add_flag(flags, name, bool, argparse.SUPPRESS)
     given = flags.parse()
-    for name in (name for name in _NOT_SUPPORTED if given.pop(name, False)):
-        raise UsageError(f"Leave out --{name}. {_NOT_SUPPORTED[name]}")
+    for name in _NOT_SUPPORTED:
+        if given.pop(name, False):
+            raise UsageError(f"Leave out --{name}. {_NOT_SUPPORTED[name]}")
     precision = ExportSettings.from_keywords(**given).precision
 
     from torchslim.export.exporting import export_model
@@ -57,7 +58,7 @@ def run(argv: Sequence[str]) -> None:
 
 def _describe(port: "Port") -> str:
     shape = ", ".join("any" if size is None else str(size) for size in port.shape)
-    return f"{port.name} [{shape}]" + f", {port.holds}" * (port.holds != port.name)
+    return f"{port.name} [{shape}]" + ("" if port.holds == port.name else f", {port.holds}")
 
 
 def _accuracy(found: "Accuracy", precision: str) -> list[tuple[str, str]]:

@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 
 from torchslim.errors import UsageError, suggestion
 from torchslim.io.files import read_text
-from torchslim.options import Options, value_type
+from torchslim.settings.options import Settings, value_type
 
 log = logging.getLogger(__name__)
 
@@ -24,7 +24,10 @@ _IGNORED |= dict.fromkeys(["num_readers", "log_dir", "stderrthreshold", "verbosi
 
 
 class Flags(argparse.ArgumentParser):
-    """`parse` returns only the flags that were given, so defaults live in the settings alone."""
+    """Parses a command's flags.
+
+    `parse` returns only the flags that were given, so defaults live in the settings alone.
+    """
 
     def __init__(self, usage: str, description: str | None, argv: Sequence[str]) -> None:
         super().__init__(
@@ -41,9 +44,9 @@ class Flags(argparse.ArgumentParser):
         self._full_help = "--helpfull" in argv
         self.add_argument("-h", "--help", "--helpfull", action="help", help=argparse.SUPPRESS)
 
-    def add_settings(self, kind: type[Options], leave_out: Collection[str] = ()) -> None:
+    def add_settings(self, kind: type[Settings], leave_out: Collection[str] = ()) -> None:
         for part in reversed(kind.__mro__):
-            own = vars(part).get("__annotations__", {}) if issubclass(part, Options) else {}
+            own = vars(part).get("__annotations__", {}) if issubclass(part, Settings) else {}
             fields = [
                 f for f in dataclasses.fields(kind) if f.name in own and f.name not in leave_out
             ]
@@ -122,5 +125,5 @@ class Flags(argparse.ArgumentParser):
         return f"--{name}" if truth == (spelling == name) else f"--no{name}"
 
     def error(self, message: str) -> NoReturn:
-        sentence = message[0].upper() + message[1:] + "." * (message[-1] not in ".?")
+        sentence = message[0].upper() + message[1:] + ("" if message[-1] in ".?" else ".")
         raise UsageError(f"{sentence} See `{self.prog} --help`.")

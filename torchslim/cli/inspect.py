@@ -3,7 +3,6 @@
 import math
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
 from pathlib import Path
 
 from torchslim.cli.flags import Flags
@@ -11,29 +10,10 @@ from torchslim.cli.printing import show, show_facts, show_table
 from torchslim.errors import CheckpointError, listing
 from torchslim.io.locate import looks_like_checkpoint
 from torchslim.nets.registry import ZOO
-from torchslim.options import DataOptions, Options, option
+from torchslim.settings.inspect import InspectSettings
 from torchslim.weights.anchors import find_anchors
 from torchslim.weights.releases import net_named
-from torchslim.weights.source import HUB_PREFIX, STATE_SUFFIXES, Source, open_source, slot_of
-
-
-@dataclass(frozen=True, kw_only=True)
-class _Showing(Options):
-    """What to show"""
-
-    check: bool = option(False, "read every variable, or decode every image, and name the bad ones")
-    variables: bool = option(False, "list a checkpoint's variables")
-    dataset_split_name: str | None = option(None, "only this split")
-    contact_sheet: str | None = option(None, "save samples with labels and boxes to this picture")
-    count: int = option(25, "samples on the sheet", at_least=1, at_most=1024)
-    preprocessing_name: str | None = option(None, "show them as this net or pipeline sees them")
-    image_size: int | None = option(None, "for that view (default: the net's)", at_least=1)
-    augment: bool = option(False, "make that view the training one")
-
-
-@dataclass(frozen=True, kw_only=True)
-class InspectSettings(DataOptions, _Showing):
-    pass
+from torchslim.weights.source import HUB_PREFIX, STATE_SUFFIXES, Weights, open_weights, slot_of
 
 
 def run(argv: Sequence[str]) -> None:
@@ -46,25 +26,25 @@ def run(argv: Sequence[str]) -> None:
         net_named(path) or path.startswith(HUB_PREFIX) or path.lower().endswith(STATE_SUFFIXES)
     )
     if is_weights or looks_like_checkpoint(Path(path).expanduser()):
-        _describe_checkpoint(open_source(path), settings)
+        _describe_checkpoint(open_weights(path), settings)
     else:
         from torchslim.cli.inspect_data import describe_dataset
 
         describe_dataset(path, settings)
 
 
-def _describe_checkpoint(source: Source, settings: InspectSettings) -> None:
-    entries, card, names = source.arrays.entries, source.card, source.variable_names()
+def _describe_checkpoint(source: Weights, settings: InspectSettings) -> None:
+    entries, metadata, names = source.arrays.entries, source.metadata, source.variable_names()
     values = sum(math.prod(source.shape(name) or ()) for name in names)
     slots = Counter(filter(None, map(slot_of, entries)))
     facts = {
         "Checkpoint": source.title,
         "Format": source.arrays.format,
         "Net": "; ".join(_nets(source)) or _recognised(source),
-        "Classes": card and card.labels and listing(card.labels, 12),
-        "Preprocessing": card
-        and card.preprocessing
-        and f"{card.preprocessing} at {card.image_size}",
+        "Classes": metadata and metadata.labels and listing(metadata.labels, 12),
+        "Preprocessing": metadata
+        and metadata.preprocessing
+        and f"{metadata.preprocessing} at {metadata.image_size}",
         "Step": str(source.global_step),
         "Variables": f"{len(names):,} with {values:,} values",
         "Scopes": listing(dict.fromkeys(name.split("/")[0] for name in names if "/" in name)),
@@ -81,22 +61,22 @@ def _describe_checkpoint(source: Source, settings: InspectSettings) -> None:
         show(f"\nAll {len(source.arrays)} arrays are whole.")
 
 
-def _nets(source: Source) -> list[str]:
+def _nets(source: Weights) -> list[str]:
     """By name alone: building a net to compare shapes would import torch."""
-    own = source.card.net if source.card and source.card.net in ZOO else None
+    own = source.metadata.net if source.metadata and source.metadata.net in ZOO else None
     places: dict[str, list[str]] = {}
     for anchor in find_anchors(source.variable_names(), own):
         if own or anchor.has_slims_scope:
             places.setdefault(anchor.prefix, []).append(anchor.net)
     found = []
     for prefix, nets in places.items():
-        kernel = source.shape(f"{prefix}{ZOO[nets[0]].classifier}/weights")
+        kernel = source.kernel_shape(prefix + ZOO[nets[0]].classifier)
         name = nets[0] if len(nets) == 1 else ZOO[nets[0]].family
         found.append(f"{name} with {kernel[-1] if kernel else 'no'} classes")
     return found
 
 
-def _recognised(source: Source) -> str:
+def _recognised(source: Weights) -> str:
     """For a renamed scope, where only the shapes can tell."""
     if not find_anchors(source.variable_names()):
         return "none that torchslim knows"

@@ -1,31 +1,28 @@
 """The half of `inspect` that describes datasets."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import numpy as np
 
 from torchslim.cli.printing import show, show_table
 from torchslim.data import ImageDataset, Preprocessing
 from torchslim.data.class_names import label_text
-from torchslim.data.opening import DataSource
-from torchslim.data.record_dataset import RecordDataset
-from torchslim.data.sheets import contact_sheet
+from torchslim.data.open import DataSource
+from torchslim.data.records.dataset import RecordDataset
 from torchslim.errors import DataError, listing, plural
+from torchslim.eval.sheets import contact_sheet
 from torchslim.io.files import atomic_write
 from torchslim.io.locate import spare_inputs
 from torchslim.nets.registry import ZOO, canonical_name
-from torchslim.options import DataOptions
-
-if TYPE_CHECKING:
-    from torchslim.cli.inspect import InspectSettings
+from torchslim.settings.data import DataSettings
+from torchslim.settings.inspect import InspectSettings
 
 _SIZE_SAMPLES, _MOST_ROWS = 100, 40
 
 
-def describe_dataset(path: str, settings: "InspectSettings") -> None:
+def describe_dataset(path: str, settings: InspectSettings) -> None:
     spare_inputs(settings.contact_sheet, path)
-    source = DataSource(path, DataOptions(**settings.only(DataOptions)))
+    source = DataSource(path, settings.group(DataSettings))
     wanted = [settings.dataset_split_name] if settings.dataset_split_name else source.splits
     datasets = [source.open(split) for split in wanted]
     faults = [f for each in datasets if settings.check for f in each.find_bad_items().values()]
@@ -57,7 +54,9 @@ def _sizes(dataset: ImageDataset) -> str:
     indices = np.unique(np.linspace(0, len(dataset) - 1, _SIZE_SAMPLES).astype(int))
     shapes = np.array([dataset.sample(index).pixels.shape for index in indices])
     spans = zip(("height", "width", "channels"), shapes.min(0), shapes.max(0), strict=True)
-    words = (f"{axis} {low}" + f" to {high}" * int(high > low) for axis, low, high in spans)
+    words = (
+        f"{axis} {low} to {high}" if high > low else f"{axis} {low}" for axis, low, high in spans
+    )
     return f"{', '.join(words)} (in {len(indices)} images)"
 
 
@@ -85,7 +84,7 @@ def _show_balance(datasets: list[ImageDataset]) -> None:
         )
 
 
-def _view(dataset: ImageDataset, settings: "InspectSettings") -> Preprocessing | None:
+def _view(dataset: ImageDataset, settings: InspectSettings) -> Preprocessing | None:
     if not (settings.preprocessing_name or settings.augment):
         return None
     name = settings.preprocessing_name or "inception"

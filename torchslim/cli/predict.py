@@ -9,8 +9,8 @@ from torchslim.cli.printing import show, show_json
 from torchslim.errors import DataError, UsageError, listing, plural
 from torchslim.io.locate import spare_inputs
 from torchslim.notices import one_line
-from torchslim.options import DataOptions
-from torchslim.train.settings import PredictSettings
+from torchslim.settings.data import DataSettings
+from torchslim.settings.eval import PredictSettings
 
 _FOR_CLASSES, _FOR_FEATURES = (".csv", ".json", ".jsonl"), (".npy", ".safetensors")
 
@@ -28,11 +28,11 @@ def run(argv: Sequence[str]) -> None:
     target = _target(s)
 
     from torchslim.data.unlabelled import every_image
-    from torchslim.train import prediction, prediction_files, reports
-    from torchslim.train.evaluation import load_model
+    from torchslim.eval import prediction, prediction_files, reports
+    from torchslim.weights.loading import load_as_set
 
-    model = load_model(s, final_endpoint=s.end_point)
-    datasets = every_image(paths, DataOptions(**s.only(DataOptions)), s.dataset_split_name)
+    model = load_as_set(s, final_endpoint=s.end_point)
+    datasets = every_image(paths, s.group(DataSettings), s.dataset_split_name)
     if not (count := sum(map(len, datasets))):
         raise DataError("None of the images can be read.")
     if target:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from torchslim.cli.flags import Flags
 from torchslim.cli.printing import show
 from torchslim.errors import UsageError
-from torchslim.train.settings import TrainSettings
+from torchslim.settings.train import TrainSettings
 
 
 def run(argv: Sequence[str]) -> None:
@@ -21,7 +21,7 @@ def run(argv: Sequence[str]) -> None:
         )
     settings = TrainSettings.from_keywords(**given)
 
-    from torchslim.train.launch import fit
+    from torchslim.train.fit import fit
     from torchslim.train.trial import run_trial
 
     trained = fit(**given) if settings.data else run_trial(**given)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from torchslim.cli.flags import Flags
 from torchslim.cli.printing import show, show_table
 from torchslim.errors import ExportError, plural
-from torchslim.export.settings import VerifySettings
+from torchslim.settings.export import VerifySettings
 
 
 def run(argv: Sequence[str]) -> None:
@@ -18,7 +18,7 @@ def run(argv: Sequence[str]) -> None:
     result = verify(**given)
     show(f"Reference: {result.reference}\n")
     rows = (
-        [name, "x".join(map(str, shape)), f"{gap:.1e}", "DIFFERS" * (gap > result.tolerance)]
+        [name, "x".join(map(str, shape)), f"{gap:.1e}", "DIFFERS" if gap > result.tolerance else ""]
         for name, shape, gap in result.end_points
     )
     show_table(["end point", "shape", "difference", ""], rows)

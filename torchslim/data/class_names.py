@@ -9,10 +9,9 @@ from pathlib import Path
 import numpy as np
 
 from torchslim import limits
-from torchslim.data.shards import visible
-from torchslim.data.tables import content_lines, plain, require_short
 from torchslim.errors import DataError, listing
-from torchslim.io.files import not_a, read_text
+from torchslim.io.files import not_a, read_text, visible
+from torchslim.io.text_table import content_lines, plain, require_short
 
 BACKGROUND = "", "background", "dummy", "unused"
 

@@ -1,38 +1,41 @@
 """What every dataset offers, whatever it is stored in."""
 
+import copy
 import logging
-import os
 from abc import abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from itertools import islice
-from typing import Any, TypeVar
+from typing import Any, Self, TypeVar
 
 import numpy as np
 import torch
 from tqdm import tqdm
 
-from torchslim.data.crops import box_region
-from torchslim.data.images import BadImage, decode, to_pillow
-from torchslim.data.preprocessing import Preprocessing
+from torchslim.data.transforms.crops import box_region
+from torchslim.data.transforms.images import BadImage, decode, to_pillow
+from torchslim.data.transforms.preprocessing import Preprocessing
 from torchslim.errors import DataError, listing
 from torchslim.io.records import BadRecord
+from torchslim.runtime.resources import core_count
 
 log = logging.getLogger(__name__)
 
 NO_LABEL = -1
 WHOLE_IMAGE = -1
 SKIP_HINT = "Replace it, or pass --skip_bad_records to go on without it."
-# One row per item: the file, the place in it, the box to crop if any, and the label.
-ROW = np.dtype([("file", "<i4"), ("offset", "<i8"), ("box", "<i4"), ("label", "<i4")])
+# One row per item: the file, the record's number and place in it, the box to crop, and the label.
+ROW = np.dtype(
+    [("file", "<i4"), ("record", "<i4"), ("offset", "<i8"), ("box", "<i4"), ("label", "<i4")]
+)
 
 Result = TypeVar("Result")
 
 
 @dataclass
 class Sample:
-    image: bytes | np.ndarray  # Still encoded, where it can be, so that a crop can decode less.
+    image: bytes | np.ndarray  # Still encoded, where it can be, so that it can be decoded smaller.
     boxes: np.ndarray = field(default_factory=lambda: np.zeros((0, 4), np.float32))
     """xmin, ymin, xmax, ymax, from 0 to 1."""
     box_labels: np.ndarray = field(default_factory=lambda: np.zeros(0, np.int64))
@@ -60,8 +63,6 @@ class ImageDataset(torch.utils.data.Dataset):
     class_names: list[str] | None = None
     """By label, before `labels_offset`. A label with no name has an empty one."""
     is_detection: bool = False
-    is_photographic: bool = True
-    """Whether every image is uint8, in grey or colour."""
     box_counts: dict[int, int]
     """In a detection set, how many boxes have each label."""
     transform: Callable[[Any], Any] | None = None
@@ -83,7 +84,7 @@ class ImageDataset(torch.utils.data.Dataset):
 
     @property
     def num_classes(self) -> int:
-        """Of the labels that occur, or of the class names if there are more."""
+        """The number of classes: by the labels that occur, or by the names if there are more."""
         counted = int(self.counted_labels().max(initial=NO_LABEL)) + 1
         return max(counted, len(self.class_names or ())) - self.labels_offset
 
@@ -105,29 +106,43 @@ class ImageDataset(torch.utils.data.Dataset):
         return image, int(self.labels[index]) - self.labels_offset
 
     def sample(self, index: int) -> Sample:
-        """The decoded pixels and the boxes, before any transform."""
-        return self.using(index, lambda sample: replace(sample, image=sample.pixels))
+        """An item's pixels and boxes, before any transform."""
+        return self.decode(index, self.read(index))
 
-    def using(self, index: int, use: Callable[[Sample], Result]) -> Result:
-        """Names the item if it, or its image as `use` decodes it, turns out to be damaged."""
+    def read(self, index: int) -> Sample:
+        """An item as it is stored."""
         try:
-            return use(self._cropped(index))
+            return self._cropped(index)
         except (BadImage, BadRecord) as fault:
-            raise DataError(f"Cannot use {self.origin(index)}: {fault}. {SKIP_HINT}") from fault
+            raise self._unusable(index, fault) from fault
+
+    def decode(self, index: int, sample: Sample, least_side: int | None = None) -> Sample:
+        """Decodes what `read` gave, in place. `least_side` lets a large JPEG come out smaller."""
+        try:
+            if isinstance(sample.image, bytes):
+                sample.image = decode(sample.image, least_side)
+        except BadImage as fault:
+            raise self._unusable(index, fault) from fault
+        return sample
+
+    def _unusable(self, index: int, fault: Exception) -> DataError:
+        return DataError(f"Cannot use {self.origin(index)}: {fault}. {SKIP_HINT}")
 
     @staticmethod
-    def transformed(
-        sample: Sample,
-        transform: Callable[[Any], Any] | None,
-        rng: np.random.Generator | None = None,
-    ) -> Any:
+    def transformed(sample: Sample, transform: Callable[[Any], Any] | None) -> Any:
         """The sample's image, in the form that `transform` takes, put through it."""
         if isinstance(transform, Preprocessing):
-            return transform(sample.pixels, sample.boxes, rng)
+            return transform(sample.pixels, sample.boxes)
         image: Any = sample.pixels
         if image.dtype == np.uint8 and image.shape[2] in (1, 3):
             image = to_pillow(image).convert("RGB")
         return image if transform is None else transform(image)
+
+    def subset(self, indices: Sequence[int] | np.ndarray) -> Self:
+        """The items at `indices`, as a dataset with the same classes and transform."""
+        part = copy.copy(self)
+        part.rows = self.rows[np.asarray(indices, int)]
+        return part
 
     def find_bad_items(self) -> dict[int, str]:
         """Decodes every item, and says what is wrong with each that fails."""
@@ -160,15 +175,16 @@ class ImageDataset(torch.utils.data.Dataset):
         if row["box"] == WHOLE_IMAGE:
             return sample
         height, width, _ = sample.pixels.shape
-        return Sample(sample.pixels[box_region(height, width, sample.boxes[row["box"]])])
+        region = box_region(height, width, sample.boxes[row["box"]])
+        return Sample(sample.pixels[region].copy())  # A view would keep the whole image alive.
 
     def __repr__(self) -> str:
         return f"<{self.name}, {self.split}: {len(self)} images, {self.num_classes} classes>"
 
 
 def in_threads(work: Callable[[int], Result], count: int, title: str) -> Iterator[Result]:
-    """`work` of each number below `count`, in order, with a progress bar. Decoders free the GIL."""
-    workers = min(os.cpu_count() or 1, 16)
+    """Yields `work` of each number below `count`, in order, from threads and with a progress bar."""
+    workers = min(core_count(), 16)
     with ThreadPoolExecutor(workers) as pool:
         futures = (pool.submit(work, number) for number in range(count))
         ahead = list(islice(futures, 4 * workers))  # Bounds the results held in memory.

@@ -4,35 +4,43 @@ import logging
 from collections.abc import Sequence
 from pathlib import Path
 
-from torchslim.data import shards
 from torchslim.data.dataset import ImageDataset
-from torchslim.data.file_dataset import FileDataset
-from torchslim.data.opening import DataSource
+from torchslim.data.open import DataSource
+from torchslim.data.records import shards
 from torchslim.data.sources import Item, is_listing
+from torchslim.data.sources.dataset import FileDataset
 from torchslim.data.sources.folders import images_under
 from torchslim.data.splits import UNSPLIT, choose_split
 from torchslim.errors import DataError
 from torchslim.io.files import reading
-from torchslim.options import DataOptions
+from torchslim.settings.data import DataSettings
 
 log = logging.getLogger(__name__)
 
 
-def open_images(given: str, options: DataOptions, *splits: str | None) -> ImageDataset:
-    """The first of `splits` that a dataset has, else any; or all the images of a plain folder."""
-    try:
-        source = DataSource(given, options)
-    except DataError:
-        if files := _image_files(Path(given).expanduser()):
-            return _as_dataset(files, options)
-        raise
-    split = _first_split(source, splits)
-    try:
-        return source.open(split)
-    except DataError as error:
-        dataset = source.open(split, labelled=False)  # If the images are at fault, it raises again.
-        log.warning("Going on without labels. %s", error)
-        return dataset
+class ImageSource:
+    """A dataset, or a plain folder of images. Each split is opened once."""
+
+    def __init__(self, given: str, options: DataSettings) -> None:
+        self._source: DataSource | None = None
+        self._opened: dict[str, ImageDataset] = {}
+        try:
+            self._source = DataSource(given, options)
+        except DataError:
+            if not (files := _image_files(Path(given).expanduser())):
+                raise
+            self._opened[UNSPLIT] = _as_dataset(files, options)
+
+    def open(self, *splits: str | None) -> ImageDataset:
+        """The first of `splits` that a dataset has, else any; or all of a plain folder."""
+        split = _first_split(self._source, splits) if self._source else UNSPLIT
+        if self._source and split not in self._opened:
+            try:
+                self._opened[split] = self._source.open(split)
+            except DataError as error:  # If the images are at fault, this raises it again.
+                self._opened[split] = self._source.open(split, labelled=False)
+                log.warning("Going on without labels. %s", error)
+        return self._opened[split]
 
 
 def _first_split(source: DataSource, wanted: Sequence[str | None]) -> str:
@@ -46,9 +54,9 @@ def _first_split(source: DataSource, wanted: Sequence[str | None]) -> str:
 
 
 def every_image(
-    paths: Sequence[str], options: DataOptions, split: str | None
+    paths: Sequence[str], options: DataSettings, split: str | None
 ) -> list[ImageDataset]:
-    """Of files, folders, lists and records, in the order given. `split` narrows a dataset."""
+    """Opens files, folders, lists and records, in the order given. `split` narrows a dataset."""
     datasets: list[ImageDataset] = []
     files: list[str] = []
     for given in paths:
@@ -70,10 +78,10 @@ def _image_files(path: Path) -> list[str]:
             found = [] if shards.records_under(path) else images_under(path)
             return [str(path / Path(file).relative_to(path.absolute())) for file in found]
         is_image = path.is_file() and not shards.is_record_file(path) and not is_listing(path)
-        return [str(path)] * is_image
+        return [str(path)] if is_image else []
 
 
-def _as_dataset(files: Sequence[str], options: DataOptions) -> ImageDataset:
+def _as_dataset(files: Sequence[str], options: DataSettings) -> ImageDataset:
     dataset = FileDataset([Item(file) for file in files], UNSPLIT, options)
     dataset.name = "the images"
     dataset.report_skipped()

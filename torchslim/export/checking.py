@@ -1,28 +1,34 @@
 """Runs an exported model beside PyTorch."""
 
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
+from contextlib import closing
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
-from tqdm import tqdm
+from torch import Tensor, nn
 
 from torchslim.data import ImageDataset
+from torchslim.data.adapter import adapt_dataset
+from torchslim.data.labels import Classes
+from torchslim.data.loader import Loader, LoaderOptions
 from torchslim.errors import DataError
+from torchslim.eval.adapter import adapt_model
+from torchslim.eval.evaluation import score
+from torchslim.eval.task import Classification
 from torchslim.export import samples
-from torchslim.export.settings import ExportSettings
 from torchslim.export.target import LOGITS, OUTPUT, PROBABILITIES, Loaded, Outputs, Subject
-from torchslim.train.classes import Classes, label_map, require_labels
-from torchslim.train.devices import for_inference
+from torchslim.runtime.distributed import DistContext
+from torchslim.settings.export import ExportSettings
 
 log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
 class Accuracy:
-    """Of PyTorch in float32, and of the exported model. None where the images have no labels."""
+    """The accuracy of PyTorch and of the exported model; None where the images have no labels."""
 
     count: int
     before: float | None
@@ -65,21 +71,34 @@ def _in_batches(run: Callable[[Any], Outputs], inputs: Any, subject: Subject) ->
 def accuracy_on(
     dataset: ImageDataset, subject: Subject, loaded: Loaded, classes: Classes, s: ExportSettings
 ) -> Accuracy:
-    indices, step = samples.spread(dataset, s.scored_images), subject.batch_size or 16
-    model = for_inference(subject.model, len(indices), torch.device("cpu"))
-    before, after = list[int](), list[int]()
-    for start in tqdm(range(0, len(indices), step), "Scoring", leave=False, disable=None):
-        images = samples.inputs_from(dataset, indices[start : start + step], subject.model)
-        before += model(torch.from_numpy(images)).argmax(1).tolist()
-        after += next(iter(_in_batches(loaded.run, images, subject).values())).argmax(1).tolist()
-
-    def share(these: Sequence[int], those: Any) -> float:
-        return float(np.mean(np.equal(these, those)))
-
+    """Scores PyTorch and the exported model on the same images."""
+    indices = samples.spread(dataset, s.scored_images)
+    data, task = adapt_dataset(dataset.subset(indices)), Classification(classes, s.labels_offset)
     try:
-        require_labels(dataset)
-        labels = label_map(dataset, classes, s.labels_offset)[dataset.labels[indices]]
+        encode_targets, labelled = task.target_encoder(data), True
     except DataError as error:
         log.warning("Accuracy cannot be taken. %s", error)
-        return Accuracy(len(indices), None, None, share(before, after))
-    return Accuracy(len(indices), share(before, labels), share(after, labels), share(before, after))
+        encode_targets, labelled = torch.zeros_like, False
+    model = adapt_model(subject.model)
+    options = LoaderOptions(context=DistContext(torch.device("cpu")), layout=model.layout)
+    with closing(Loader(data, subject.model.transform, options, encode_targets)) as loader:  # type: ignore[arg-type]
+        before, after = (
+            score(network, task, loader, subject.batch_size or 16, len(data))
+            for network in (model.for_inference(len(data)), _InItsRuntime(subject, loaded))
+        )
+    agreement = float(np.mean(before.predictions == after.predictions))
+    if not labelled:
+        return Accuracy(len(data), None, None, agreement)
+    return Accuracy(len(data), before.accuracy, after.accuracy, agreement)
+
+
+class _InItsRuntime(nn.Module):
+    """An exported model as a module."""
+
+    def __init__(self, subject: Subject, loaded: Loaded) -> None:
+        super().__init__()
+        self.subject, self.loaded = subject, loaded
+
+    def forward(self, images: Tensor) -> Tensor:
+        outputs = _in_batches(self.loaded.run, images.numpy(), self.subject)
+        return torch.from_numpy(next(iter(outputs.values())))

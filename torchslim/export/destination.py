@@ -1,19 +1,18 @@
 """Where an export goes: the model's file, and `labels.txt` beside it."""
 
 import logging
+import shutil
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from torchslim.data.class_names import names_by_id
-from torchslim.data.shards import visible
-from torchslim.errors import CheckpointError, DataError, UsageError, listing
-from torchslim.export.settings import SUFFIXES, ExportSettings
-from torchslim.io import side_file
-from torchslim.io.files import atomic_write, move_into_place, sync
+from torchslim.errors import DataError, UsageError, listing
+from torchslim.io import metadata_file
+from torchslim.io.files import atomic_write, move_into_place, sync, visible
 from torchslim.io.locate import spare_inputs
-from torchslim.io.v2 import V2Checkpoint, index_path
-from torchslim.io.writing import write_bundle
+from torchslim.io.v2 import index_path
+from torchslim.settings.export import SUFFIXES, ExportSettings
 
 log = logging.getLogger(__name__)
 
@@ -62,7 +61,7 @@ class Destination:
         if self.format == "saved_model":
             variables = self.path / VARIABLES
             spare_inputs(index_path(variables), s.ckpt)
-            if index_path(variables).exists() and not side_file.exists(variables):
+            if index_path(variables).exists() and not metadata_file.exists(variables):
                 raise UsageError(
                     f"{self.path} is another program's SavedModel. Choose another folder."
                 )
@@ -96,24 +95,14 @@ class Destination:
         if staged_labels.exists():
             self.labels.unlink(missing_ok=True)
         if self.format == "saved_model":
-            self._take_saved_model(file)
-        else:
-            move_into_place(file, self.file)
+            self.file.unlink(missing_ok=True)  # The old graph must never meet the new variables.
+            variables = self.path / VARIABLES.parent
+            if variables.exists():
+                shutil.rmtree(variables)
+            move_into_place(file.parent / VARIABLES.parent, variables)
+        move_into_place(file, self.file)
         if staged_labels.exists():
             move_into_place(staged_labels, self.labels)
-
-    def _take_saved_model(self, file: Path) -> None:
-        """The checkpoint serves both graphs for as long as either may be the one in place."""
-        new, prefix = V2Checkpoint(file.parent / VARIABLES), self.path / VARIABLES
-        side = side_file.read_side_file(new.path, new.fingerprint)
-        try:
-            old = dict(V2Checkpoint(prefix))
-        except CheckpointError:
-            old = {}
-        write_bundle(prefix, {**old, **new}.items(), side)
-        move_into_place(file, self.file)
-        if old:
-            write_bundle(prefix, new.items(), side)
 
     def _lists(self, names: Sequence[str]) -> bool:
         try:

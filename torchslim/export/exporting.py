@@ -13,23 +13,23 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from torchslim.data import ImageDataset, Preprocessing
+from torchslim.data import Preprocessing
 from torchslim.data.class_names import label_text
-from torchslim.data.unlabelled import open_images
+from torchslim.data.labels import Classes
+from torchslim.data.unlabelled import ImageSource
 from torchslim.errors import ExportError, UsageError
+from torchslim.eval.prediction import class_names
 from torchslim.export import checking, packages, samples
 from torchslim.export.destination import Destination
-from torchslim.export.settings import TOLERANCE, ExportSettings
 from torchslim.export.target import Loaded, Port, Subject
 from torchslim.fast.inference import Optimized
 from torchslim.io.files import PathLike, scratch, sweep, writing
 from torchslim.nets.net import Net
-from torchslim.options import DataOptions
-from torchslim.train.classes import Classes
-from torchslim.train.devices import evaluating
-from torchslim.train.evaluation import load_model
-from torchslim.train.prediction import class_names
-from torchslim.train.settings import paths_as_settings
+from torchslim.runtime.precision import evaluating
+from torchslim.settings.data import DataSettings
+from torchslim.settings.export import TOLERANCE, ExportSettings
+from torchslim.settings.options import paths_as_settings
+from torchslim.weights.loading import load_as_set
 from torchslim.weights.saving import unwrapped
 
 log = logging.getLogger(__name__)
@@ -63,8 +63,12 @@ def export_model(
 ) -> Exported:
     """Exports a checkpoint or a module, and keeps the file only if it agrees with PyTorch.
 
-    `settings` are the flags of `torchslim export`. `input_shape` is (channels, height, width),
-    for a module of your own or a size that is not square. `labels` may be a list of names.
+    Args:
+        model: A module, or the path of a checkpoint.
+        output: The file to write, or a SavedModel's folder.
+        input_shape: (channels, height, width), for a module of your own or a size that is not
+            square.
+        **settings: The flags of `torchslim export`. `labels` may also be a list of names.
     """
     module, _ = paths_as_settings(settings, ckpt=model, output=output)
     listed = settings.pop("labels") if isinstance(settings.get("labels"), list | tuple) else None
@@ -72,9 +76,10 @@ def export_model(
     destination = Destination.of(s)
     _require_consistent(s, destination.format, module)
     packages.require(destination.format)
-    model = load_model(s, final_endpoint=s.final_endpoint) if module is None else _own_copy(module)
+    model = load_as_set(s, final_endpoint=s.final_endpoint) if module is None else _own_copy(module)
     shape = _input_shape(model, input_shape)
-    held_out = _images(s, s.dataset_split_name)
+    data = ImageSource(s.data, s.group(DataSettings)) if s.data else None
+    held_out = data.open(s.dataset_split_name) if data else None
     images = samples.sample_inputs(model, shape, held_out, _CHECKED_IMAGES)
     with evaluating(model):
         width = _output_width(model, images)
@@ -85,7 +90,7 @@ def export_model(
         with writing(destination.path), scratch(destination.nearest_folder) as folder:
             folder.mkdir()
             file = folder / destination.file.name
-            exported = _write_and_check(subject, file, destination, images, held_out, classes, s)
+            exported = _write_and_check(subject, file, destination, images, data, classes, s)
             destination.take(file, names)
     return exported
 
@@ -95,11 +100,12 @@ def _write_and_check(
     file: Path,
     destination: Destination,
     images: np.ndarray,
-    held_out: ImageDataset | None,
+    data: ImageSource | None,
     classes: Classes,
     s: ExportSettings,
 ) -> Exported:
     writer = importlib.import_module(f"torchslim.export.{destination.format}")
+    held_out = data.open(s.dataset_split_name) if data else None
 
     def report(loaded: Loaded, quantised_difference: float | None = None) -> Exported:
         accuracy, how = None, getattr(subject.model, "transform", None)
@@ -128,7 +134,7 @@ def _write_and_check(
         if s.precision == "float32":
             return report(loaded)
     log.info("Quantising to %s", s.precision)
-    calibration = _calibration(subject, held_out, s) if s.precision == "int8" else []
+    calibration = _calibration(subject, data, s) if data and s.precision == "int8" else []
     with writer.exported(subject, file, s.precision, calibration) as loaded:
         if math.isinf(quantised := checking.largest_difference(subject, loaded, images)):
             raise ExportError(f"The model overflows {s.precision}. Export it in float32.")
@@ -173,7 +179,9 @@ def _output_width(model: nn.Module, images: np.ndarray) -> int:
         raise UsageError("The module must return one tensor. Wrap it in one that does.")
     if not result.isfinite().all():
         raise ExportError("The model's outputs are NaN or infinite. Export an earlier checkpoint.")
-    return model.num_classes if isinstance(model, Net) else result.shape[1] * (result.ndim == 2)
+    return (
+        model.num_classes if isinstance(model, Net) else result.shape[1] if result.ndim == 2 else 0
+    )
 
 
 def _classes(
@@ -190,16 +198,9 @@ def _classes(
     return Classes(width, known, getattr(subject.model, "labels_offset", 0) or None), names
 
 
-def _images(s: ExportSettings, *splits: str | None) -> ImageDataset | None:
-    return open_images(s.data, DataOptions(**s.only(DataOptions)), *splits) if s.data else None
-
-
-def _calibration(
-    subject: Subject, scored: ImageDataset | None, s: ExportSettings
-) -> list[np.ndarray]:
-    dataset = _images(s, "train", s.dataset_split_name)
-    assert dataset is not None and scored is not None
-    if dataset.split == scored.split:
+def _calibration(subject: Subject, data: ImageSource, s: ExportSettings) -> list[np.ndarray]:
+    dataset = data.open("train", s.dataset_split_name)
+    if dataset is data.open(s.dataset_split_name):
         log.warning("The data has no held-out split, so it is scored on images that calibrate it")
     indices, size = samples.spread(dataset, s.calibration_images), subject.batch_size or 1
     batches = (

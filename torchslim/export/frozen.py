@@ -17,8 +17,8 @@ from torchslim.export.target import (
     images_port,
 )
 from torchslim.export.tf_graph import outputs_of, placeholder, session, tf1
-from torchslim.io import side_file
-from torchslim.io.frozen import DESCRIPTION
+from torchslim.io import metadata_file
+from torchslim.io.frozen import METADATA_ATTRIBUTE
 
 
 @contextmanager
@@ -28,7 +28,7 @@ def exported(subject: Subject, path: Path) -> Iterator[Loaded]:
         # Tools take the node that nothing reads for the output, so there must be only one.
         graph = tf1.graph_util.extract_sub_graph(opened.graph_def, [*nodes.values()][:1])
     source = next(node for node in graph.node if node.name == INPUT)
-    source.attr[DESCRIPTION].s = side_file.encode(subject.description).encode()
+    source.attr[METADATA_ATTRIBUTE].s = metadata_file.encode(subject.metadata).encode()
     path.write_bytes(graph.SerializeToString())
     kept = {node.name for node in graph.node}
     del graph, source, opened

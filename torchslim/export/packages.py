@@ -21,7 +21,7 @@ _NEEDS = {
 
 
 def require(job: str) -> None:
-    """Call it before importing a module that needs the extra. `job` is a format, or `verify`."""
+    """Checks that the optional packages for `job`, a format or `verify`, are there and import."""
     extra, modules = _NEEDS[job]
     cure = f"Install with:\n  {_install_command(extra, modules)}"
     if missing := [name for name in modules if importlib.util.find_spec(name) is None]:
@@ -46,7 +46,7 @@ def _install_command(extra: str, modules: list[str]) -> str:
 
 @functools.cache
 def tf_slim() -> Any:
-    """It dates from 2020, and needs Keras 2 and some names put back."""
+    """Imports `tf_slim`, which dates from 2020 and needs Keras 2 and some names put back."""
     os.environ["TF_USE_LEGACY_KERAS"] = "1"
     for name in "legacy_tf_layers", "legacy_tf_layers.normalization":
         sys.modules[f"tf_keras.{name}"] = importlib.import_module(f"tf_keras.src.{name}")

@@ -23,7 +23,7 @@ from torchslim.nets.families import family_defaults
 from torchslim.nets.net import AUX, Net
 from torchslim.nets.registry import ZOO
 from torchslim.weights.naming import Variable
-from torchslim.weights.source import Source
+from torchslim.weights.source import Weights
 
 Read = Callable[[str], np.ndarray | None]  # By a variable's name under the top scope.
 _IN_TF_SLIM = "alexnet", "inception_v1", "inception_v2", "inception_v3", "overfeat", "resnet", "vgg"
@@ -39,7 +39,7 @@ class Reference(NamedTuple):
     run: Callable[[np.ndarray], Outputs]
 
 
-def reader(source: Source, prefix: str) -> Read:
+def reader(source: Weights, prefix: str) -> Read:
     path = source.arrays.path
     if isinstance(source.arrays, V1Checkpoint) and not path.exists():
         path = Path(f"{path}-?????-of-?????")
@@ -131,5 +131,5 @@ def _slims(model: Net, images: Any, read: Read, opened: Any) -> dict[str, Any]:
             array = np.full(variable.shape, np.nan, np.float32)
         feed[variable.initializer.inputs[1]] = array.reshape(variable.shape)
     opened.run(tf1.global_variables_initializer(), feed)
-    ours = [*model.end_point_names, *[AUX] * bool(model.aux_source)]
+    ours = [*model.end_point_names, AUX] if model.aux_source else model.end_point_names
     return {name: maps[name] for name in ours if name in maps}

@@ -10,7 +10,7 @@ from PIL import Image
 from torch import nn
 
 from torchslim.data import ImageDataset, Preprocessing
-from torchslim.data.images import to_pillow
+from torchslim.data.transforms.images import to_pillow
 from torchslim.errors import UsageError
 
 
@@ -23,7 +23,7 @@ def difference(actual: np.ndarray, expected: np.ndarray) -> float:
 
 
 def generated_pixels(count: int, size: int, channels: int) -> list[np.ndarray]:
-    """Smooth with some grain, as photos are, and each of another shape."""
+    """Generates images that are smooth with some grain, as photos are, and each of another shape."""
     rng, pictures = np.random.default_rng(0), []
     for _ in range(count):
         shape = tuple(rng.integers(size, 2 * size, 2).tolist())
@@ -52,7 +52,7 @@ def spread(dataset: ImageDataset, count: int) -> list[int]:
 def inputs_from(dataset: ImageDataset, indices: Sequence[int], model: nn.Module) -> np.ndarray:
     if (transform := getattr(model, "transform", None)) is None:
         raise UsageError("To run on data, a module of your own needs a `transform` attribute.")
-    images = [dataset.using(n, lambda s: dataset.transformed(s, transform)) for n in indices]
+    images = [dataset.transformed(dataset.sample(n), transform) for n in indices]
     return torch.stack(images).numpy()
 
 

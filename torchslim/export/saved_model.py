@@ -23,8 +23,6 @@ from torchslim.export.target import (
 )
 from torchslim.export.tf_graph import input_shape, outputs_of, placeholder, quietly, session, tf1
 from torchslim.export.tf_preprocessing import preprocessed
-from torchslim.io.crc import masked_crc
-from torchslim.io.dtypes import raw_bytes
 from torchslim.io.writing import write_bundle
 
 TENSORS, ENCODED = "serving_default", "image_bytes"
@@ -59,7 +57,7 @@ def _write(subject: Subject, path: Path) -> None:
     arrays, variables = dict[str, np.ndarray](), dict[str, Any]()
 
     def hold(values: np.ndarray, name: str) -> Any:
-        """Not as a constant: TensorFlow takes a minute to load 200 MB of those."""
+        """Makes a variable: TensorFlow takes a minute to load 200 MB of constants."""
         variable = tf1.Variable(lambda: tf.zeros(values.shape), name=name, use_resource=True)
         arrays[variable.op.name], variables[variable.op.name] = values, variable
         return tf.convert_to_tensor(variable)
@@ -80,15 +78,9 @@ def _write(subject: Subject, path: Path) -> None:
             name: tf1.saved_model.predict_signature_def(each, outputs)
             for name, each in inputs.items()
         }
-        # With names that depend on the values, one file can hold two models' while one replaces
-        # the other.
-        scope = f"v{masked_crc(*map(raw_bytes, arrays.values())):08x}/"
-        saver = tf1.train.Saver(
-            {scope + name: v for name, v in variables.items()}, allow_empty=True
-        )
+        saver = tf1.train.Saver(variables, allow_empty=True)
         graph = tf1.train.export_meta_graph(saver_def=saver.saver_def, strip_default_attrs=True)
-    stored = ((scope + name, values) for name, values in arrays.items())
-    write_bundle(path.parent / VARIABLES, stored, subject.description)
+    write_bundle(path.parent / VARIABLES, arrays.items(), subject.metadata)
     graph.meta_info_def.tags.append(tf.saved_model.SERVING)
     for name, signature in signatures.items():
         graph.signature_def[name].CopyFrom(signature)

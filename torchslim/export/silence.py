@@ -9,7 +9,7 @@ from contextlib import contextmanager
 
 @contextmanager
 def without_native_logs() -> Iterator[None]:
-    """They write to the descriptor, and heed no log level. If the work fails, it is all shown."""
+    """Hides what native code writes to standard error, unless the work fails."""
     sys.stderr.flush()
     with tempfile.TemporaryFile() as held, os.fdopen(os.dup(2), "wb") as original:
         os.dup2(held.fileno(), 2)

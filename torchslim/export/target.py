@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from torch import nn
 
-from torchslim.weights.saving import card_of
+from torchslim.weights.saving import metadata_of
 
 INPUT, LOGITS, PROBABILITIES, OUTPUT = "input", "logits", "probabilities", "output"
 Outputs = dict[str, np.ndarray]  # By role: LOGITS, PROBABILITIES or OUTPUT.
@@ -21,11 +21,11 @@ class Subject:
     gives_logits: bool  # Then a softmax is added. Any other result is exported as it is.
 
     @property
-    def description(self) -> dict[str, Any]:
-        """With it, `torchslim.load` gives the same model back."""
-        card = card_of(self.model)
-        card.options.pop("create_aux_logits", None)  # No export has an auxiliary head.
-        return card.to_json()
+    def metadata(self) -> dict[str, Any]:
+        """What `torchslim.load` needs to give the same model back."""
+        metadata = metadata_of(self.model)
+        metadata.options.pop("create_aux_logits", None)  # No export has an auxiliary head.
+        return metadata.to_json()
 
 
 class Port(NamedTuple):

@@ -89,8 +89,8 @@ def max_pool2d(
     kernel, strides = pair(kernel_size), pair(stride or kernel_size)
     margins = [[0, 0]]
     for size, span, step, pad in zip(x.shape[1:3], kernel, strides, pair(padding), strict=True):
-        overhang = -(size + 2 * pad - span) % step * ceil_mode
-        margins.append([pad, pad + overhang * (pad + overhang < span)])
+        after = pad + -(size + 2 * pad - span) % step if ceil_mode else pad
+        margins.append([pad, after if after < span else pad])
     if any(map(any, margins)):
         x = tf.pad(x, [*margins, [0, 0]], constant_values=-_HUGE)
     return tf.nn.max_pool2d(x, kernel, strides, "VALID", name="MaxPool")

@@ -12,14 +12,14 @@ from torchslim.export.target import INPUT, LOGITS, OUTPUT, PROBABILITIES, Subjec
 from torchslim.export.translation import Translation
 from torchslim.nets.net import Net
 from torchslim.nets.registry import ZOO
-from torchslim.train.devices import overriding
+from torchslim.runtime.overrides import overriding
 
 tf1 = tf.compat.v1
 
 
 @contextmanager
 def session() -> Iterator[Any]:
-    """On a new default graph, and on the CPU, since a GPU would round to TF32."""
+    """Opens a session on a new default graph, and on the CPU, since a GPU would round to TF32."""
     config = tf1.ConfigProto(device_count={"GPU": 0})
     # Optimising a graph takes longer than the few runs that it gets here.
     config.graph_options.rewrite_options.disable_meta_optimizer = True
@@ -30,7 +30,7 @@ def session() -> Iterator[Any]:
 
 @contextmanager
 def quietly() -> Iterator[None]:
-    """Graphs and sessions come with notices of deprecation that users can do nothing about."""
+    """Hides TensorFlow's notices of deprecation, which users can do nothing about."""
     with (
         overriding(tf.get_logger(), "disabled", True),
         overriding(logging.getLogger("absl"), "disabled", True),
@@ -48,7 +48,7 @@ def placeholder(subject: Subject) -> Any:
 
 
 def outputs_of(subject: Subject, images: Any, **how: Any) -> dict[str, Any]:
-    """By role, the main one first. `how` goes to `Translation`."""
+    """Translates the model, and returns its outputs by role, the main one first."""
     model, result = subject.model, Translation(subject.model, images, **how).output
     if not (subject.gives_logits and isinstance(model, Net)):
         return {OUTPUT: tf.identity(result, OUTPUT)}

@@ -5,10 +5,10 @@ SAME padding is left to TensorFlow, which makes the graph a check on ours.
 """
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import tensorflow as tf
-from torch import nn
+from torch import Tensor, nn
 
 from torchslim.export.tf_functions import FUNCTIONS, Unsupported, padded, rows_of
 from torchslim.nets import layers
@@ -16,10 +16,15 @@ from torchslim.nets.resnet import Preactivation
 from torchslim.nets.window import EXPLICIT, SAME, VALID, Window
 from torchslim.weights.naming import kind_of
 
-if TYPE_CHECKING:
-    from torchslim.export.translation import Translation
 
-Translate = Callable[["Translation", Any, Any], Any]
+class Graph(Protocol):
+    """What a layer's translation needs of the graph that it is added to."""
+
+    def weights(self, tensor: Tensor) -> Any: ...
+    def apply(self, layer: nn.Module | None, x: Any) -> Any: ...
+
+
+Translate = Callable[[Graph, Any, Any], Any]
 
 
 def _convolve(x: Any, kernel: Any, window: Window, depthwise: bool) -> Any:
@@ -39,7 +44,7 @@ def _convolve(x: Any, kernel: Any, window: Window, depthwise: bool) -> Any:
     return tf.nn.with_space_to_batch(x, rates, padding, undilated, kernel.shape)
 
 
-def _finish(graph: "Translation", layer: Any, x: Any) -> Any:
+def _finish(graph: Graph, layer: Any, x: Any) -> Any:
     if layer.bias is not None:
         x = tf.nn.bias_add(x, graph.weights(layer.bias))
     if isinstance(layer, layers.Weighted):
@@ -49,17 +54,17 @@ def _finish(graph: "Translation", layer: Any, x: Any) -> Any:
     return x
 
 
-def _conv(graph: "Translation", layer: layers.Conv2d, x: Any) -> Any:
+def _conv(graph: Graph, layer: layers.Conv2d, x: Any) -> Any:
     kernel = graph.weights(layer.weight)
     return _finish(graph, layer, _convolve(x, kernel, layer.window, layer.depthwise))
 
 
-def _separable(graph: "Translation", layer: layers.SeparableConv2d, x: Any) -> Any:
+def _separable(graph: Graph, layer: layers.SeparableConv2d, x: Any) -> Any:
     x = _convolve(x, graph.weights(layer.depthwise_weight), layer.window, True)
     return _finish(graph, layer, _convolve(x, graph.weights(layer.weight), Window((1, 1)), False))
 
 
-def _plain_conv(graph: "Translation", layer: Any, x: Any) -> Any:
+def _plain_conv(graph: Graph, layer: Any, x: Any) -> Any:
     depthwise = kind_of(layer) == "depthwise"
     if layer.padding_mode != "zeros" or (layer.groups > 1 and not depthwise):
         raise Unsupported("it has groups, or pads with something other than zeros")
@@ -72,13 +77,13 @@ def _plain_conv(graph: "Translation", layer: Any, x: Any) -> Any:
     return _finish(graph, layer, _convolve(x, graph.weights(layer.weight), window, depthwise))
 
 
-def _dense(graph: "Translation", layer: nn.Linear, x: Any) -> Any:
+def _dense(graph: Graph, layer: nn.Linear, x: Any) -> Any:
     if len(x.shape) != 2:
         raise Unsupported("its input is not one vector an image")
     return _finish(graph, layer, tf.matmul(x, graph.weights(layer.weight)))
 
 
-def _batch_norm(graph: "Translation", layer: Any, x: Any) -> Any:
+def _batch_norm(graph: Graph, layer: Any, x: Any) -> Any:
     if layer.running_mean is None:
         raise Unsupported("it keeps no statistics")
     mean, variance = graph.weights(layer.running_mean), graph.weights(layer.running_var)
@@ -99,11 +104,11 @@ def _pool(operation: Callable[..., Any], x: Any, window: Window) -> Any:
     return operation(x, window.kernel, window.stride, window.padding)
 
 
-def _squeeze(graph: "Translation", layer: layers.Squeeze, x: Any) -> Any:
+def _squeeze(graph: Graph, layer: layers.Squeeze, x: Any) -> Any:
     return tf.squeeze(x, [1, 2], name=tf.compat.v1.get_default_graph().get_name_scope() + "/")
 
 
-def _local_response(graph: "Translation", layer: nn.LocalResponseNorm, x: Any) -> Any:
+def _local_response(graph: Graph, layer: nn.LocalResponseNorm, x: Any) -> Any:
     if layer.size % 2 == 0:
         raise Unsupported("its size is even")
     return tf.nn.lrn(x, layer.size // 2, layer.k, layer.alpha / layer.size, layer.beta)

@@ -4,7 +4,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from torchslim.data.preprocessing import (
+from torchslim.data.transforms.preprocessing import (
     IMAGENET_DEVIATIONS,
     IMAGENET_MEANS,
     VGG_MEANS,

@@ -1,6 +1,5 @@
 """A TFLite model of built-in operations. Its input and output are float32 at any precision."""
 
-import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -23,17 +22,17 @@ from torchslim.export.target import (
     channels_last,
     images_port,
 )
-from torchslim.export.tf_graph import outputs_of, placeholder, session, tf1
-from torchslim.train.devices import core_count
+from torchslim.export.tf_graph import outputs_of, placeholder, quietly, session, tf1
+from torchslim.runtime.resources import core_count
 
 
 @contextmanager
 def exported(
     subject: Subject, path: Path, precision: str = "float32", calibration: Iterable[Any] = ()
 ) -> Iterator[Loaded]:
-    """`calibration` holds the batches from which int8's ranges are taken."""
+    """Writes the model and opens it. int8 takes its ranges from the batches in `calibration`."""
     role = PROBABILITIES if subject.gives_logits else OUTPUT
-    with without_native_logs(), warnings.catch_warnings(action="ignore"):
+    with without_native_logs(), quietly():
         path.write_bytes(_converted(subject, role, precision, calibration))
         interpreter = tf.lite.Interpreter(model_content=path.read_bytes(), num_threads=core_count())
         interpreter.allocate_tensors()

@@ -53,8 +53,8 @@ class _Tracer(fx.Tracer):
         self.path.append(name.rpartition(".")[0] if isinstance(module, Function) else name)
         result = super().call_module(module, *arguments)
         self.path.pop()
-        for end_point in module.end_point_names if isinstance(module, Layer) else ():
-            self.end_points[end_point] = result.node
+        if isinstance(module, Layer) and module.end_point_names:
+            self.end_points |= dict.fromkeys(module.end_point_names, result.node)
         return result
 
     def create_node(self, *arguments: Any, **keywords: Any) -> fx.Node:
@@ -98,7 +98,7 @@ class Translation:
         self.end_points = {name: results[node] for name, node in tracer.end_points.items()}
 
     def weights(self, tensor: Tensor) -> Any:
-        """In TensorFlow's layout and under slim's name, so that `torchslim.load` reads it back."""
+        """The node that holds a tensor, in TensorFlow's layout and under slim's name."""
         if tensor not in self._held:
             variable = self._variables[tensor]
             with tf.compat.v1.get_default_graph().name_scope(None):

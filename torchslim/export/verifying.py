@@ -8,22 +8,21 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from torchslim.data.unlabelled import open_images
+from torchslim.data.unlabelled import ImageSource
 from torchslim.errors import UsageError
 from torchslim.export import packages, samples
-from torchslim.export.settings import VerifySettings
 from torchslim.io.files import PathLike
 from torchslim.io.v1 import V1Checkpoint
 from torchslim.io.v2 import V2Checkpoint
 from torchslim.nets.net import Net
 from torchslim.notices import showing_notices
-from torchslim.options import DataOptions
-from torchslim.train.devices import evaluating
-from torchslim.train.evaluation import load_model
-from torchslim.train.settings import paths_as_settings
-from torchslim.weights.recognition import recognise
+from torchslim.runtime.precision import evaluating
+from torchslim.settings.data import DataSettings
+from torchslim.settings.export import VerifySettings
+from torchslim.settings.options import paths_as_settings
+from torchslim.weights.loading import build_net, config_as_set
 from torchslim.weights.saving import save
-from torchslim.weights.source import Source, open_source
+from torchslim.weights.source import Weights, open_weights
 
 
 class EndPoint(NamedTuple):
@@ -52,23 +51,28 @@ class Verified:
 
 
 def verify(ckpt: PathLike | None = None, **settings: Any) -> Verified:
-    """Compares PyTorch with TensorFlow at each end point. `settings` are the command's flags."""
+    """Compares PyTorch with TensorFlow at each end point.
+
+    Args:
+        ckpt: Anything that `torchslim.load` takes.
+        **settings: The flags of `torchslim verify`.
+    """
     paths_as_settings(settings, ckpt=ckpt)
     s = VerifySettings.from_keywords(**settings)
     if not s.ckpt:
         raise UsageError("Give the checkpoint with --ckpt.")
     packages.require("verify")
-    model = load_model(s)
-    options, how = DataOptions(**s.only(DataOptions)), model.transform
-    dataset = open_images(s.data, options, s.dataset_split_name) if s.data else None
-    images = samples.sample_inputs(model, how.shape, dataset, s.count)
-    with showing_notices(False):  # Loading has said it all.
-        source = open_source(s.ckpt).choosing(s.weights)
+    weights = open_weights(s.ckpt).choosing(s.weights)
+    config = config_as_set(weights, s)
+    model, prefix = build_net(weights, config), config.prefix
+    data = ImageSource(s.data, s.group(DataSettings)).open(s.dataset_split_name) if s.data else None
+    images = samples.sample_inputs(model, model.transform.shape, data, s.count)
     with tempfile.TemporaryDirectory(prefix="torchslim-") as folder:
-        if copied := not isinstance(source.arrays, V1Checkpoint | V2Checkpoint):
+        if copied := not isinstance(weights.arrays, V1Checkpoint | V2Checkpoint):
             with showing_notices(False):
-                source = open_source(save(model, Path(folder, "model.ckpt")))
-        obstacle, end_points = _compare(model, source, None if copied else s.scope, images)
+                weights = open_weights(save(model, Path(folder, "model.ckpt")))
+            prefix = f"{model.scope}/"
+        obstacle, end_points = _compare(model, weights, prefix, images)
     reference = f"tf_slim's own {model.name}, which is independent of torchslim."
     if obstacle:
         reference = (
@@ -83,11 +87,10 @@ def verify(ckpt: PathLike | None = None, **settings: Any) -> Verified:
 
 
 def _compare(
-    model: Net, source: Source, scope: str | None, images: np.ndarray
+    model: Net, source: Weights, prefix: str, images: np.ndarray
 ) -> tuple[str | None, list[EndPoint]]:
     from torchslim.export import references
 
-    prefix = recognise(source, model.name, scope).prefix
     read = references.reader(source, prefix)
     found: dict[str, EndPoint] = {}
     with references.reference_for(model, read) as reference, evaluating(model):

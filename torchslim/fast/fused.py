@@ -57,7 +57,7 @@ class FusedConv(Layer):
         return cls(weight, bias, convs[0].window, 1, convs[0].activation)
 
     def forward(self, x: Tensor, plus: Tensor | None = None) -> Tensor:
-        """`plus` is added before the activation."""
+        """Convolves, adds `plus` if it is given, and activates."""
         kernel, kind = self.window.kernel, type(self.activation)
         pads = self.window.pads(0, x.shape[2])[0], self.window.pads(1, x.shape[3])[0]
         on_cpu = winograd.is_plain_cpu(x) and x.dtype == self.weight.dtype

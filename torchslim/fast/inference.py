@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torchslim.errors import UsageError
 from torchslim.fast.fused import FusedConv
 from torchslim.fast.memory import prime_allocator
-from torchslim.fast.rewriting import alteration, pool_then_pointwise, with_children
+from torchslim.fast.rewriting import pool_then_pointwise, why_not_rewritable, with_children
 from torchslim.nets.containers import Branches, Chain, Container, joined_shape
 from torchslim.nets.inception_resnet_v2 import ScaledResidual
 from torchslim.nets.layers import Conv2d, Dropout, Layer
@@ -26,13 +26,17 @@ _GROWTH, _LARGEST_CHUNK = 4, 64
 
 
 def optimize(model: Net) -> "Optimized":
-    """A module for inference that gives `model.eval()`'s outputs, faster.
+    """Makes a module for inference that gives `model.eval()`'s outputs, faster.
 
-    It holds its own copy of the weights, and has no gradients, end points or auxiliary head.
+    It holds its own copy of the weights, on the same device, and has no gradients, end points or
+    auxiliary head.
+
+    Args:
+        model: A net from `torchslim.load` or `torchslim.create_model`.
     """
     if not isinstance(model, Net):
         raise UsageError("optimize takes a net from torchslim.load or torchslim.create_model.")
-    if reason := alteration(model):
+    if reason := why_not_rewritable(model):
         raise UsageError(f"optimize would change this net's answers, since {reason}.")
     return Optimized(model)
 

@@ -1,19 +1,28 @@
 """What the inference and the training passes share."""
 
 import copy
+import math
 from collections.abc import Callable
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
-from torch import nn
+from torch import Tensor, nn
 
 from torchslim.nets.containers import Chain
-from torchslim.nets.layers import AvgPool, Conv2d
+from torchslim.nets.layers import AvgPool, BatchNorm, Conv2d
 from torchslim.nets.net import Net
 
 Module = TypeVar("Module", bound=nn.Module)
 
 
-def alteration(net: Net) -> str | None:
+class Pending(NamedTuple):
+    """A map, and the batch norm and the clamp that it still needs."""
+
+    map: Tensor
+    norm: BatchNorm | None = None
+    bounds: tuple[float, float] = (-math.inf, math.inf)
+
+
+def why_not_rewritable(net: Net) -> str | None:
     """What a user has changed that a fast form would bypass, in words. None if nothing."""
     for name, module in net.named_modules():
         place = name or type(net).__name__
@@ -35,7 +44,7 @@ def with_children(module: Module, rewrite: Callable[[nn.Module], nn.Module]) -> 
 
 
 def pool_then_pointwise(layer: nn.Module) -> tuple[AvgPool, Conv2d] | None:
-    """An average and a 1x1 convolution commute, and the convolution leaves fewer channels."""
+    """Finds an average before a 1x1 convolution. Swapping them leaves less to pool."""
     match list(layer) if type(layer) is Chain else None:
         case [AvgPool() as pool, Conv2d(kernel_size=(1, 1), stride=(1, 1)) as conv]:
             return pool, conv

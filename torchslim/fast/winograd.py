@@ -27,7 +27,10 @@ _KEPT_BANDS: dict[tuple[Any, ...], list["_Band"]] = {}
 
 
 def suits(window: Window, kernel: Tensor, groups: int) -> bool:
-    """Transforms cost in proportion to inputs + outputs, and the saving to their product."""
+    """Whether a layer is wide enough to gain.
+
+    Transforms cost in proportion to inputs + outputs, and the saving to their product.
+    """
     outputs, inputs = kernel.shape[:2]
     shaped = window.stride == window.rate == groups == 1 and set(window.kernel) - {1}
     # The threshold is measured with AVX2. AVX-512 doubles the speed of the direct form.
@@ -38,7 +41,10 @@ def suits(window: Window, kernel: Tensor, groups: int) -> bool:
 
 
 def pays(x: Tensor, kernel: Pair, pads: Pair) -> bool:
-    """Few tiles do not repay reading the larger kernel, and a huge map would need huge tables."""
+    """Whether an input is of a size that gains.
+
+    Few tiles do not repay reading the larger kernel, and a huge map would need huge tables.
+    """
     if not is_plain_cpu(x):
         return False
     height, width = _output_size(x, kernel, pads)
@@ -46,7 +52,7 @@ def pays(x: Tensor, kernel: Pair, pads: Pair) -> bool:
 
 
 def is_plain_cpu(x: Tensor) -> bool:
-    """Float32 on the CPU, with neither autocast nor a compiler choosing the kernels."""
+    """Whether `x` is float32 on the CPU, with no autocast or compiler choosing the kernels."""
     steered = torch.is_autocast_enabled("cpu") or torch.compiler.is_compiling()
     return x.device.type == "cpu" and x.dtype == torch.float32 and not steered
 
@@ -188,7 +194,7 @@ def convolve(
 
 
 class Convolution(torch.autograd.Function):
-    """With gradients, which are Winograd products too."""
+    """A Winograd convolution with gradients, which are Winograd products too."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, kernel: Tensor, bias: Tensor | None, pads: Pair) -> Tensor:

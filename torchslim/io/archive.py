@@ -23,7 +23,7 @@ _LONGEST_HEADER = 1 << 20
 class _Member(tarfile.TarInfo):
     @classmethod
     def fromtarfile(cls, tar: tarfile.TarFile) -> Any:
-        """tarfile takes any bad header after the first for the archive's end."""
+        """Reads a header, and refuses a bad one, which tarfile would take for the archive's end."""
         try:
             return super().fromtarfile(tar)
         except tarfile.EOFHeaderError:  # type: ignore[attr-defined]
@@ -81,7 +81,8 @@ def _extract(
                 f"{archive} has over {limits.ARCHIVE_MEMBERS:,} files. Unpack it yourself."
             )
         if not (member.isfile() or (original and original.is_file())):
-            left_out += [member.name] * (not member.isdir())
+            if not member.isdir():
+                left_out.append(member.name)
             continue
         target = inside(member.name)
         require_space(folder, size, archive)

@@ -22,7 +22,7 @@ def digest(*identity: object) -> str:
 
 
 def stamp(path: Path) -> tuple[int, int, int]:
-    """Changes whenever the file does, even if a copy kept its size and modification time."""
+    """A value that changes whenever the file does, even if its size and modification time stay."""
     status = path.stat()
     return status.st_size, status.st_mtime_ns, status.st_ctime_ns
 

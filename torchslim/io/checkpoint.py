@@ -19,7 +19,7 @@ class Entry(NamedTuple):
 
     @classmethod
     def stated(cls, dtype_number: int, shape_message: Any) -> "Entry":
-        """From what a file claims. Use it under `parsing`."""
+        """Makes an entry from what a file claims, within the limits. Use it under `parsing`."""
         if len(shape_message.dim) > limits.TENSOR_RANK:
             raise TooLarge(f"a tensor of more than {limits.TENSOR_RANK} dimensions")
         dtype, shape = DTYPE_OF_NUMBER[dtype_number], tuple(dim.size for dim in shape_message.dim)

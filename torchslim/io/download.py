@@ -18,7 +18,10 @@ log = logging.getLogger(__name__)
 
 
 def download(url: str, checksum: str | None, failure: type[TorchslimError]) -> Path:
-    """`checksum` is `algorithm:hex`. TORCHSLIM_MIRROR names another place with the same files."""
+    """Fetches a file into the cache, unless it is there, and returns its path.
+
+    `checksum` is `algorithm:hex`. TORCHSLIM_MIRROR names another place with the same files.
+    """
     base, _, name = url.rpartition("/")
     target = cache_path("downloads", base) / name
     if target.exists():

@@ -52,7 +52,7 @@ def values_of(features: Features, key: str) -> Sequence[Any]:
 
 
 def texts_of(features: Features, key: str) -> list[str]:
-    """Empty if it holds numbers."""
+    """A feature's values as text. The list is empty if it holds numbers."""
     values = values_of(features, key) if kind_of(features, key) == "bytes_list" else ()
     return [value.decode(errors="replace") for value in values]
 
@@ -64,7 +64,7 @@ def numbers_of(features: Features, key: str) -> Sequence[Any]:
 
 
 def serialize_example(features: Mapping[str, tuple[Any, str]]) -> bytes:
-    """Each feature is its values and their kind: `byte`, `float` or `int`."""
+    """Encodes features, each of which is its values and their kind: `byte`, `float` or `int`."""
     package = _tfrecord()
     unordered = package.TFRecordWriter.serialize_tf_example(features)
     return package.example_pb2.Example.FromString(unordered).SerializeToString(deterministic=True)

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from torchslim import limits
-from torchslim.errors import TorchslimError
+from torchslim.errors import DataError, TorchslimError
 
 PathLike = str | os.PathLike[str]
 PARTIAL_PATTERN = ".torchslim-*.partial"
@@ -94,7 +94,7 @@ def flush_to_disk(file: BinaryIO) -> None:
 
 
 def sync(path: Path) -> None:
-    """For a file that another library wrote."""
+    """Flushes to the disk a file that another library wrote."""
     with path.open("r+b") as file:
         flush_to_disk(file)
 
@@ -117,6 +117,13 @@ def reading(path: PathLike, failure: type[TorchslimError]) -> Iterator[None]:
 def opened(path: Path, failure: type[TorchslimError]) -> Iterator[BinaryIO]:
     with reading(path, failure), path.open("rb") as file:
         yield file
+
+
+def visible(folder: Path) -> list[Path]:
+    """A folder's entries in the same order on every file system, without hidden ones."""
+    with reading(folder, DataError):
+        names = sorted(os.listdir(folder))  # noqa: PTH208 (sorting strings is much faster)
+    return [folder / name for name in names if not name.startswith((".", "__MACOSX"))]
 
 
 def read_whole(path: Path, failure: type[TorchslimError], most: int = limits.RECORD_BYTES) -> bytes:

@@ -15,7 +15,9 @@ from torchslim.io.dtypes import DTYPE_OF_NUMBER, STRING, typed_values
 from torchslim.io.files import not_a, read_whole
 from torchslim.io.table import Malformed, TooLarge, check_count, parsing
 
-DESCRIPTION = "_torchslim"  # An attribute of the input. Runtimes ignore those with an underscore.
+METADATA_ATTRIBUTE = (
+    "_torchslim"  # An attribute of the input. Runtimes ignore those with an underscore.
+)
 _LARGEST_MESSAGE = 2 << 30  # Protobuf's own limit.
 
 
@@ -35,7 +37,7 @@ class FrozenGraph(Checkpoint):
         with parsing(path):
             for node in (node for node in nodes if node.op == b"Const"):
                 self._list_constant(node)
-        self.description, self.image_size = _about_input(nodes)
+        self.metadata_text, self.image_size = _about_input(nodes)
         has_variables = any(node.op.startswith((b"Variable", b"VarHandle")) for node in nodes)
         if has_variables and not any(name.endswith(("weights", "kernel")) for name in self.entries):
             raise CheckpointError(f"{path} is a graph without its weights. Pass its checkpoint.")
@@ -66,10 +68,10 @@ class FrozenGraph(Checkpoint):
 
 
 def _about_input(nodes: Any) -> tuple[str | None, int | None]:
-    """Our description, if we wrote the graph, and the size of its images, if they have one."""
+    """Our metadata, if we wrote the graph, and the size of its images, if they have one."""
     inputs = [node for node in nodes if node.op == b"Placeholder"]
     attributes = {each.key: each.value for node in inputs for each in node.attr}
-    ours, size = attributes.get(DESCRIPTION.encode()), None
+    ours, size = attributes.get(METADATA_ATTRIBUTE.encode()), None
     if len(inputs) == 1 and b"shape" in attributes:
         match [dim.size for dim in attributes[b"shape"].shape.dim]:
             case [_, height, width, _] if 0 < height == width <= limits.IMAGE_SIDE:

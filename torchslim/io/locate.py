@@ -14,6 +14,7 @@ from torchslim.io.v2 import index_path
 
 log = logging.getLogger(__name__)
 
+RUN_SERIES = "model.ckpt"
 _MEMBER_SUFFIX = re.compile(r"\.(index|meta|torchslim\.json|data-\d+-of-\d+)$")
 _V1_SHARD_SUFFIX = re.compile(r"-[\d?]{5}-of-([\d?]{5})$")
 
@@ -26,7 +27,9 @@ def prefix_of(path: Path) -> Path:
 def spare_inputs(output: PathLike | None, *inputs: PathLike | None) -> None:
     """Refuses an output that would replace an input, a file in it, or a checkpoint's file."""
     target = Path(output or "").expanduser().resolve()
-    for given in filter(None, inputs) if target.is_file() else ():
+    if not target.is_file():
+        return
+    for given in filter(None, inputs):
         path = Path(given).expanduser()
         if path.is_dir() and looks_like_checkpoint(path):  # Results may lie in a run's folder.
             belongs = target.is_relative_to(path.resolve()) and prefix_of(target) != target
@@ -60,7 +63,7 @@ def locate(given: PathLike) -> Path:
 
 
 def looks_like_checkpoint(path: Path) -> bool:
-    """As opposed to a dataset. It may yet be missing or damaged."""
+    """Whether a path is meant as a checkpoint, and not a dataset. It may be missing or damaged."""
     if path.is_dir():
         names = [*checkpoints_in(path), *checkpoints_in(path / "variables")]
         return bool(names) or (path / state_file.NAME).is_file()
@@ -87,8 +90,10 @@ def v1_shards(prefix: Path) -> list[Path]:
 
 def checkpoints_in(folder: Path) -> list[Path]:
     """The prefixes in a folder, by series and then by step."""
+    if not folder.is_dir():
+        return []
     names = set()
-    for path in folder.iterdir() if folder.is_dir() else ():  # `glob` hides a lack of permission.
+    for path in folder.iterdir():  # `glob` hides a lack of permission.
         if path.name.startswith("."):
             continue
         if path.suffix == ".index":
@@ -96,6 +101,17 @@ def checkpoints_in(folder: Path) -> list[Path]:
         elif prefix_of(path) == path and path.is_file() and _may_be_v1(path):
             names.add(_V1_SHARD_SUFFIX.sub("", path.name))
     return [folder / name for name in sorted(names, key=split_step)]
+
+
+def run_prefix(folder: Path, step: int) -> Path:
+    """Where slim's trainer saves a step."""
+    return folder / f"{RUN_SERIES}-{step}"
+
+
+def run_steps(folder: Path) -> list[int]:
+    """The steps that a training folder has checkpoints of, in order."""
+    found = (split_step(prefix.name) for prefix in checkpoints_in(folder))
+    return [step for series, step in found if series == RUN_SERIES and step >= 0]
 
 
 def _may_be_v1(path: Path) -> bool:

@@ -32,7 +32,7 @@ def read_state(folder: Path) -> list[str]:
 
 
 def write_state(folder: Path, names: Sequence[str], header: bytes = b"") -> None:
-    """Names are relative, so that the folder can move."""
+    """Writes the state file. Its names are relative, so that the folder can move."""
     state = protos.CheckpointState(
         model_checkpoint_path=names[-1], all_model_checkpoint_paths=names
     )

@@ -70,7 +70,7 @@ def is_table(path: Path) -> bool:
         return file.read() == _MAGIC
 
 
-class Table:
+class SortedTable:
     """Reads blocks on demand and verifies each. Use it under `parsing`."""
 
     def __init__(self, path: Path) -> None:

@@ -10,7 +10,7 @@ from torchslim.io import protos
 from torchslim.io.checkpoint import Checkpoint, Entry
 from torchslim.io.dtypes import DTYPE_OF_NUMBER, typed_values
 from torchslim.io.slices import Extents, extents_of, join, slice_key
-from torchslim.io.table import Malformed, Table, check_count, parsing
+from torchslim.io.table import Malformed, SortedTable, check_count, parsing
 
 
 class V1Checkpoint(Checkpoint):
@@ -18,12 +18,12 @@ class V1Checkpoint(Checkpoint):
 
     def __init__(self, path: Path, shards: Sequence[Path]) -> None:
         self.path, self.entries = path, {}
-        self._parts: dict[str, dict[Extents, Table]] = defaultdict(dict)
+        self._parts: dict[str, dict[Extents, SortedTable]] = defaultdict(dict)
         for shard in shards:
             with parsing(shard):
-                self._list_variables(Table(shard))
+                self._list_variables(SortedTable(shard))
 
-    def _list_variables(self, table: Table) -> None:
+    def _list_variables(self, table: SortedTable) -> None:
         header = protos.SavedTensorSlices.FromString(table.get(b"") or b"")
         if not header.HasField("meta"):
             raise Malformed("it has no list of variables")

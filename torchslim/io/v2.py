@@ -15,7 +15,7 @@ from torchslim.io.crc import masked_crc
 from torchslim.io.dtypes import DTYPE_OF_NUMBER, STRING
 from torchslim.io.files import not_a, opened
 from torchslim.io.slices import extents_of, join, slice_key
-from torchslim.io.table import Malformed, Table, parsing, read_varint
+from torchslim.io.table import Malformed, SortedTable, parsing, read_varint
 
 
 def index_path(prefix: Path) -> Path:
@@ -27,7 +27,7 @@ def data_path(prefix: Path, shard: int, shard_count: int) -> Path:
 
 
 def fingerprint(records: dict[bytes, Any]) -> int:
-    """One checksum of all names and values, which ties a side file to its checkpoint."""
+    """One checksum of all names and values, which ties a metadata file to its checkpoint."""
     return masked_crc(*(b"%s%d" % (key, records[key].crc32c) for key in sorted(records)))
 
 
@@ -37,7 +37,7 @@ class V2Checkpoint(Checkpoint):
     def __init__(self, prefix: Path) -> None:
         self.path = prefix
         with parsing(index_path(prefix)):
-            stored = dict(Table(index_path(prefix)).items())
+            stored = dict(SortedTable(index_path(prefix)).items())
             self._header = protos.BundleHeader.FromString(stored.pop(b"", b""))
             if self._header.num_shards < 1:
                 raise Malformed("it has no header")

@@ -11,7 +11,7 @@ import numpy as np
 
 from torchslim import limits
 from torchslim.errors import UsageError
-from torchslim.io import protos, side_file, state_file
+from torchslim.io import metadata_file, protos, state_file
 from torchslim.io.crc import masked_crc
 from torchslim.io.dtypes import NUMBER_OF_DTYPE, STRING, raw_bytes
 from torchslim.io.files import PathLike, atomic_write, flush_to_disk, staged
@@ -32,7 +32,7 @@ def write_checkpoint(prefix: PathLike, arrays: Mapping[str, Any]) -> Path:
 
 
 def write_bundle(
-    prefix: Path, arrays: Iterable[tuple[str, Any]], side: dict[str, Any] | None = None
+    prefix: Path, arrays: Iterable[tuple[str, Any]], metadata: dict[str, Any] | None = None
 ) -> None:
     """Streams the arrays to the disk. Renaming the index into place is what commits them."""
     if prefix.is_dir() or prefix.name == state_file.NAME:
@@ -46,14 +46,16 @@ def write_bundle(
     first_home, home = data_path(prefix, 0, shard_count), data_path(prefix, 0, 1)
     with atomic_write(first_home) as file:
         records = {name.encode(): _append(file, name, array) for name, array in arrays}
-    if side is not None:
-        with atomic_write(side_file.incoming_path(prefix)) as file:
-            file.write(side_file.encode({**side, "fingerprint": fingerprint(records)}).encode())
+    if metadata is not None:
+        with atomic_write(metadata_file.incoming_path(prefix)) as file:
+            file.write(
+                metadata_file.encode({**metadata, "fingerprint": fingerprint(records)}).encode()
+            )
     _write_index(prefix, records, shard_count)
-    if side is not None:
-        side_file.incoming_path(prefix).replace(side_file.side_path(prefix))
+    if metadata is not None:
+        metadata_file.incoming_path(prefix).replace(metadata_file.metadata_path(prefix))
     else:
-        side_file.side_path(prefix).unlink(missing_ok=True)
+        metadata_file.metadata_path(prefix).unlink(missing_ok=True)
     if first_home != home:
         _duplicate(first_home, home)
         _write_index(prefix, records, 1)
@@ -64,7 +66,7 @@ def write_bundle(
 
 def delete_bundle(prefix: Path) -> None:
     """The index goes first, so that no half of a checkpoint is ever listed."""
-    for path in (index_path(prefix), *_data_files(prefix), side_file.side_path(prefix)):
+    for path in (index_path(prefix), *_data_files(prefix), metadata_file.metadata_path(prefix)):
         path.unlink(missing_ok=True)
 
 

@@ -36,7 +36,7 @@ def family_defaults(name: str) -> dict[str, Any]:
 
 
 def check_options(name: str, options: Mapping[str, Any]) -> None:
-    """They may come from a file, and they size allocations."""
+    """Refuses options that are unknown or out of range. They may come from a file."""
     defaults = _COMMON | family_defaults(name)
     for option, value in options.items():
         if option not in defaults:

@@ -35,7 +35,7 @@ class Convs:
 
 
 def named(name: str, spec: Spec) -> Spec:
-    """For the layers whose name in slim breaks the rule."""
+    """Renames a layer whose name in slim breaks the rule."""
     return replace(spec, name=name)
 
 

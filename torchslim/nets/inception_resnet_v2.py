@@ -43,7 +43,9 @@ class ScaledResidual(Container):
 
     def forward(self, x: Tensor) -> Tensor:
         *branches, project = self.parts()
-        residual = project(torch.cat([branch(x) for branch in branches], 1))
+        return self.add(x, project(torch.cat([branch(x) for branch in branches], 1)))
+
+    def add(self, x: Tensor, residual: Tensor) -> Tensor:
         x = torch.add(x, residual, alpha=self.scale)
         return x if self.activation is None else self.activation(x)
 
@@ -60,8 +62,11 @@ def describe(
     align_feature_maps: bool = False,
     batch_norm_scale: bool = False,
 ) -> Blueprint:
-    """As in slim, `activation_fn` follows the residual sums. `conv_activation_fn` is the
-    arg scope's, which follows the convolutions."""
+    """Lays out Inception-ResNet-v2.
+
+    As in slim, `activation_fn` follows the residual sums. `conv_activation_fn` is the
+    arg scope's, which follows the convolutions.
+    """
     if output_stride not in (8, 16):
         raise UsageError(f"output_stride must be 8 or 16, not {output_stride}.")
     style = Style(inception_norm(batch_norm_scale), conv_activation_fn)

@@ -50,7 +50,7 @@ class Style:
 
 
 class BatchNorm(nn.BatchNorm2d, Layer):
-    """Has no gamma unless asked, and no batch counter: TensorFlow stores neither."""
+    """TensorFlow's batch norm: it has no gamma unless asked, and stores no batch counter."""
 
     def __init__(self, channels: int, norm: Norm) -> None:
         super().__init__(channels, eps=norm.epsilon, momentum=1 - norm.decay)
@@ -217,7 +217,7 @@ class MaxPool(Pool):
 
 
 class AvgPool(Pool):
-    """Padding is left out of the divisor. timm and torchvision count it."""
+    """An average pool that leaves padding out of the divisor. timm and torchvision count it."""
 
     def forward(self, x: Tensor) -> Tensor:
         return F.avg_pool2d(x, **self.geometry(x), count_include_pad=False)
@@ -249,7 +249,7 @@ class GlobalPool(Layer):
 
 
 class Flatten(Layer):
-    """In TensorFlow's order: height, width, channel."""
+    """Flattens a map in TensorFlow's order: height, width, channel."""
 
     def forward(self, x: Tensor) -> Tensor:
         return x.permute(0, 2, 3, 1).flatten(1)

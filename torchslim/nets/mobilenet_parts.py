@@ -42,7 +42,7 @@ class SqueezeExcite(Chain):
 def rounded(width: float, divisor: int = 8, least: int = 8) -> int:
     """The nearest multiple, or the next if that would lose over a tenth."""
     nearest = max(least, int(width + divisor / 2) // divisor * divisor)
-    return nearest + divisor * (nearest < 0.9 * width)
+    return nearest + divisor if nearest < 0.9 * width else nearest
 
 
 @dataclass

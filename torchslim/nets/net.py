@@ -90,12 +90,12 @@ class Net(nn.Module):
 
     @property
     def end_point_names(self) -> list[str]:
-        """In the order in which they are computed, without the auxiliary head's."""
+        """The end points in the order in which they are computed, without the auxiliary head's."""
         return list(_names_in_order(self._chain(len(self.stage_names))))
 
     @property
     def aux_kernel_size(self) -> tuple[int, ...] | None:
-        """Of the auxiliary head's second convolution, which follows the image size."""
+        """The size of the auxiliary head's second kernel, which follows the image size."""
         layers: Any = self.get_submodule(AUX).named_children() if self.aux_source else ()
         return next((tuple(m.kernel_size) for n, m in layers if n.startswith("Conv2d_2a")), None)
 

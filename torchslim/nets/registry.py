@@ -25,7 +25,7 @@ class Architecture:
 
     @property
     def output_node(self) -> str:
-        """Of the graph that slim's export_inference_graph.py writes."""
+        """The output's name in the graph that slim's export_inference_graph.py writes."""
         return self.output.format(self.scope)
 
     def having(self, **options: Any) -> "Architecture":

@@ -74,7 +74,9 @@ def describe(
     atrous = bp.Atrous(output_stride and output_stride // 4)
 
     def preactivation(name: str) -> list[Spec]:
-        return [Spec(name, lambda shape: Preactivation(shape.channels, norm))] * (version == 2)
+        return (
+            [Spec(name, lambda shape: Preactivation(shape.channels, norm))] if version == 2 else []
+        )
 
     def subsample(name: str, stride: int) -> Spec:
         return bp.max_pool(name, 1, stride) if stride > 1 else bp.chain(name)

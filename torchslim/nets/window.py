@@ -10,7 +10,7 @@ EXPLICIT: Padding = "EXPLICIT"  # Half the kernel on both sides at any size: sli
 
 
 class Shape(NamedTuple):
-    """Of one image's activations. A vector is 1x1, and a map that does not fit is 0x0."""
+    """The shape of one image's activations. A vector is 1x1, and a map that does not fit is 0x0."""
 
     channels: int
     height: int

@@ -1,1 +1,1 @@
-"""Fine-tuning and evaluation. `settings` lists their flags without importing torch."""
+"""Fine-tuning. `trainer.py` has the loop."""

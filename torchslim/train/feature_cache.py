@@ -5,76 +5,136 @@ augmentation. Every fifth epoch adds a view, and the epochs between take turns a
 What a step sees depends only on its position, never on what happens to be stored.
 """
 
+import itertools
+import logging
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, closing
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from torchslim.data import ImageDataset
-from torchslim.train.batches import Batch, Draw, Examples, epoch_order
+from torchslim.data.loader import Batch, Loader
+from torchslim.data.sampling import Draw, epoch_order
+from torchslim.errors import UsageError
+from torchslim.runtime.devices import to_device
+from torchslim.runtime.precision import autocast
+from torchslim.train.frozen import Network
+from torchslim.train.setup import Setup
+
+log = logging.getLogger(__name__)
 
 EPOCHS_PER_VIEW = 5
 # Images always go through the trunk in the same company, so that a resumed run rounds alike.
-_GROUP = 16
+_GROUP_SIZES = {"cpu": 16, "cuda": 128}
 
 
 @dataclass
 class _View:
     order: np.ndarray  # Of the epoch that first uses it, so that its groups fill one by one.
     places: np.ndarray  # Each image's place in that order.
-    features: list[Tensor]
-    filled: np.ndarray  # By group.
+    columns: list[Tensor]  # The trunk's outputs and then the targets, with a row for each place.
+    filled: set[int]  # Groups.
 
 
 class FeatureCache:
-    def __init__(self, examples: Examples, encode: Callable[[Examples, list[Draw]], list[Tensor]]):
-        """`encode` loads images and runs the trunk on them."""
-        self._examples, self._encode, self._views = examples, encode, dict[int, _View]()
-        self._like = encode(examples, [(0, 0)])
-        self.view_bytes = len(examples) * sum(each.nbytes for each in self._like)
+    """Holds views on the training device, and as many of them as fit in `budget` bytes."""
 
-    @staticmethod
-    def can_serve(examples: Examples) -> bool:
-        """Only where we make the views: a transform of the user's may mix or relabel images."""
-        dataset = examples.dataset
-        return isinstance(dataset, ImageDataset) and dataset.transform is None
+    def __init__(
+        self,
+        trunk: Callable[[Any], list[Tensor]],
+        centred: Loader,
+        augmented: Loader,
+        budget: float,
+    ) -> None:
+        self._trunk, self._loaders = trunk, (centred, augmented)
+        self._size, self._options = len(centred.dataset), centred.options
+        self._group = _GROUP_SIZES[self._options.context.device.type]
+        self._views: dict[int, _View] = {}
+        self._like = self._encode(0, [(0, 0)])
+        self.view_bytes = self._size * sum(each.nbytes for each in self._like[:-1])
+        self.capacity = min(int(budget) // self.view_bytes, EPOCHS_PER_VIEW)
 
-    def batches(self, draws: Iterable[list[Draw]], capacity: int) -> Iterator[Batch]:
-        """Features and labels, holding at most `capacity` views."""
-        labels = torch.from_numpy(np.asarray(self._examples.labels, np.int64))
+    def batches(self, draws: Iterable[list[Draw]]) -> Iterator[Batch]:
+        """Yields the trunk's outputs and the targets for each list of draws."""
         for batch in draws:
-            rows = [self._row(index, position, capacity) for index, position in batch]
-            features = [torch.stack(column) for column in zip(*rows, strict=True)]
-            yield features, labels[[index for index, _ in batch]]
+            by_epoch = itertools.groupby(batch, lambda draw: draw[1] // self._size)
+            parts = [self._rows(epoch, [index for index, _ in run]) for epoch, run in by_epoch]
+            *features, targets = (torch.cat(column) for column in zip(*parts, strict=True))
+            yield to_device((features, targets), self._options.context.device, self._options.layout)
 
-    def _row(self, index: int, position: int, capacity: int) -> list[Tensor]:
-        newest, turn = divmod(position // len(self._examples), EPOCHS_PER_VIEW)
-        number = newest - turn % min(newest + 1, capacity)
+    def _rows(self, epoch: int, indices: list[int]) -> list[Tensor]:
+        newest, turn = divmod(epoch, EPOCHS_PER_VIEW)
+        number = newest - turn % min(newest + 1, self.capacity)
         if number not in self._views:
-            self._views = {n: view for n, view in self._views.items() if n > newest - capacity}
+            self._views = {n: view for n, view in self._views.items() if n > newest - self.capacity}
             self._views[number] = self._empty_view(number)
         view = self._views[number]
-        place = int(view.places[index])
-        if not view.filled[place // _GROUP]:
-            self._fill(number, view, place // _GROUP)
-        return [each[place] for each in view.features]
+        places = view.places[indices]
+        for group in sorted(set((places // self._group).tolist()) - view.filled):
+            self._fill(number, view, group)
+        rows = to_device(
+            torch.from_numpy(places), self._options.context.device, self._options.layout
+        )
+        return [column[rows] for column in view.columns]
 
     def _empty_view(self, number: int) -> _View:
-        size = len(self._examples)
-        order = epoch_order(size, self._examples.seed, number * EPOCHS_PER_VIEW)
-        features = [each.new_empty(size, *each.shape[1:], device="cpu") for each in self._like]
-        return _View(order, np.argsort(order), features, np.zeros(size // _GROUP + 1, bool))
+        order = epoch_order(self._size, self._options.seed, number * EPOCHS_PER_VIEW)
+        columns = [each.new_empty(self._size, *each.shape[1:]) for each in self._like]
+        return _View(order, np.argsort(order), columns, set())
 
     def _fill(self, number: int, view: _View, group: int) -> None:
-        examples, places = self._examples, slice(group * _GROUP, (group + 1) * _GROUP)
-        if number == 0 and examples.preprocessing:
-            examples = replace(
-                examples, preprocessing=replace(examples.preprocessing, training=False)
-            )
-        first = number * EPOCHS_PER_VIEW * len(examples) + places.start
+        places = slice(group * self._group, (group + 1) * self._group)
+        first = number * EPOCHS_PER_VIEW * self._size + places.start
         draws = [(int(index), first + n) for n, index in enumerate(view.order[places])]
-        for store, features in zip(view.features, self._encode(examples, draws), strict=True):
-            store[places] = features
-        view.filled[group] = True
+        for column, values in zip(view.columns, self._encode(number, draws), strict=True):
+            column[places] = values
+        view.filled.add(group)
+
+    def _encode(self, number: int, draws: list[Draw]) -> list[Tensor]:
+        images, targets = self._loaders[min(number, 1)].load(draws)
+        return [*self._trunk(images), targets]
+
+
+def plan_feature_cache(
+    setup: Setup, network: Network, loader: Loader, dtype: torch.dtype | None, stack: ExitStack
+) -> FeatureCache | None:
+    """Makes the cache if the settings ask for it, or by default when only heads train."""
+    s, context, trunk = setup.settings, loader.options.context, network.trunk
+    # Each rank would fill a cache of its own, and its accuracy is measured only for heads.
+    by_default = context.world_size == 1 and setup.trains_heads_only
+    if not (by_default if s.cache_features is None else s.cache_features):
+        return None
+    obstacle = "the first layers must be frozen, and the dataset must have no transform"
+    ours = setup.training.images
+    if trunk and ours and ours.transform is None:  # A user's transform may mix or relabel images.
+
+        def encode(images: Tensor) -> list[Tensor]:
+            with autocast(context.device, dtype):
+                return trunk(images)
+
+        options = replace(loader.options, cache_bytes=0)  # Each image is seldom read again.
+        centred, augmented = (
+            stack.enter_context(
+                closing(Loader(setup.training, how, options, loader.encode_targets))
+            )
+            for how in (setup.preprocessing, setup.augmentation)
+        )
+        budget = s.cache_gb * 1e9
+        if context.device.type == "cuda":
+            budget = min(budget, torch.cuda.get_device_properties(context.device).total_memory / 4)
+        cache = FeatureCache(encode, centred, augmented, budget)
+        if cache.capacity:
+            log.info(
+                f"Caching the frozen layers' outputs: {cache.view_bytes / 1e6:.0f} MB a view, and "
+                f"a fresh view of each image every {EPOCHS_PER_VIEW} epochs. --nocache_features "
+                "draws one every time"
+            )
+            return cache
+        obstacle = f"it needs --cache_gb={cache.view_bytes / 1e9 + 0.05:.1f} or more"
+        log.info("Not caching the frozen layers' outputs: %s", obstacle)
+    if s.cache_features:
+        raise UsageError(f"--cache_features cannot apply: {obstacle}.")
+    return None

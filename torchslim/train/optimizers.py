@@ -1,10 +1,10 @@
 """slim's seven optimizers, with TensorFlow's update rules, defaults and slot names.
 
 Each state entry is named as TensorFlow names the slot: `<variable>/RMSProp_1` is
-`optimizer.state[parameter]["RMSProp_1"]`.
+`optimizer.state[parameter]["RMSProp_1"]`. The learning rate may be a tensor on the device, and a
+step then reads nothing from the host.
 """
 
-import math
 from collections.abc import Callable
 from typing import Any
 
@@ -15,6 +15,7 @@ from torch.optim.optimizer import ParamsT
 
 Group = dict[str, Any]
 Tensors = list[Tensor]
+Rate = float | Tensor
 
 
 class SlotOptimizer(torch.optim.Optimizer):
@@ -63,20 +64,31 @@ def _root(values: Tensors, epsilon: float) -> Tensors:
     return roots
 
 
+def _over_root(rate: Rate, values: Tensors, epsilon: float) -> Tensors:
+    results = list(torch._foreach_add(values, epsilon))
+    torch._foreach_rsqrt_(results)
+    torch._foreach_mul_(results, rate)
+    return results
+
+
+def _descend(weights: Tensors, moves: Tensors, rate: Rate) -> None:
+    torch._foreach_sub_(weights, torch._foreach_mul(moves, rate))
+
+
 class SGD(SlotOptimizer):
     """`tf.train.GradientDescentOptimizer`."""
 
-    def __init__(self, params: ParamsT, lr: float = 0.01) -> None:
+    def __init__(self, params: ParamsT, lr: Rate = 0.01) -> None:
         super().__init__(params, {"lr": lr})
 
     def update(self, group: Group, weights: Tensors, grads: Tensors, *slots: Any) -> None:
-        torch._foreach_add_(weights, grads, alpha=-group["lr"])
+        _descend(weights, grads, group["lr"])
 
 
 class Momentum(SlotOptimizer):
     """`tf.train.MomentumOptimizer`."""
 
-    def __init__(self, params: ParamsT, lr: float = 0.01, momentum: float = 0.9) -> None:
+    def __init__(self, params: ParamsT, lr: Rate = 0.01, momentum: float = 0.9) -> None:
         super().__init__(params, {"lr": lr, "momentum": momentum})
 
     def initial_slots(self, group: Group) -> dict[str, float]:
@@ -86,17 +98,20 @@ class Momentum(SlotOptimizer):
         (velocities,) = slots
         torch._foreach_mul_(velocities, group["momentum"])
         torch._foreach_add_(velocities, grads)
-        torch._foreach_add_(weights, velocities, alpha=-group["lr"])
+        _descend(weights, velocities, group["lr"])
 
 
 class RMSProp(SlotOptimizer):
-    """Unlike PyTorch's, the mean square starts at 1, epsilon is inside the root, and the rate is
-    inside the momentum."""
+    """`tf.train.RMSPropOptimizer`.
+
+    Unlike PyTorch's, the mean square starts at 1, epsilon is inside the root, and the rate is
+    inside the momentum.
+    """
 
     def __init__(
         self,
         params: ParamsT,
-        lr: float = 0.01,
+        lr: Rate = 0.01,
         decay: float = 0.9,
         momentum: float = 0.9,
         epsilon: float = 1.0,
@@ -110,27 +125,35 @@ class RMSProp(SlotOptimizer):
         squares, moves = slots
         _average_squares(squares, grads, group["decay"])
         torch._foreach_mul_(moves, group["momentum"])
-        torch._foreach_addcdiv_(moves, grads, _root(squares, group["eps"]), group["lr"])
+        torch._foreach_addcmul_(moves, grads, _over_root(group["lr"], squares, group["eps"]))
         torch._foreach_sub_(weights, moves)
 
 
 class Adam(SlotOptimizer):
-    """Unlike PyTorch's, epsilon joins the root before the bias correction."""
+    """`tf.train.AdamOptimizer`. Unlike PyTorch's, it adds epsilon before the bias correction."""
 
     scalars = "beta1_power", "beta2_power"
 
     def __init__(
         self,
         params: ParamsT,
-        lr: float = 0.01,
+        lr: Rate = 0.01,
         beta1: float = 0.9,
         beta2: float = 0.999,
         epsilon: float = 1.0,
     ) -> None:
         # In float32, as TensorFlow has them: 1 - beta2 differs in its fifth digit otherwise.
         betas = {"beta1": float(np.float32(beta1)), "beta2": float(np.float32(beta2))}
-        powers = {f"{name}_power": beta for name, beta in betas.items()}
-        super().__init__(params, {"lr": lr, "eps": epsilon, **betas, **powers})
+        super().__init__(params, {"lr": lr, "eps": epsilon, **betas})
+
+    def add_param_group(self, param_group: Group) -> None:
+        """Adds a group, with powers of its own on its parameters' device."""
+        super().add_param_group(param_group)
+        device = next((each.device for each in param_group["params"]), None)
+        for beta in "beta1", "beta2":
+            param_group[f"{beta}_power"] = torch.tensor(
+                param_group[beta], dtype=torch.float32, device=device
+            )
 
     def initial_slots(self, group: Group) -> dict[str, float]:
         return {"Adam": 0, "Adam_1": 0}
@@ -141,16 +164,17 @@ class Adam(SlotOptimizer):
         _average_squares(squares, grads, group["beta2"])
         roots = torch._foreach_sqrt(squares)
         torch._foreach_add_(roots, group["eps"])
-        rate = group["lr"] * math.sqrt(1 - group["beta2_power"]) / (1 - group["beta1_power"])
-        torch._foreach_addcdiv_(weights, means, roots, -rate)
-        for beta in "beta1", "beta2":
-            group[f"{beta}_power"] = float(np.float32(group[f"{beta}_power"] * group[beta]))
+        rate = group["lr"] * (1 - group["beta2_power"]) ** 0.5 / (1 - group["beta1_power"])
+        torch._foreach_div_(roots, rate)
+        torch._foreach_addcdiv_(weights, means, roots, -1)
+        group["beta1_power"] *= group["beta1"]
+        group["beta2_power"] *= group["beta2"]
 
 
 class Adagrad(SlotOptimizer):
-    """Unlike PyTorch's, it has no epsilon and its accumulator starts above zero."""
+    """`tf.train.AdagradOptimizer`. It has no epsilon, and its accumulator starts above zero."""
 
-    def __init__(self, params: ParamsT, lr: float = 0.01, initial_accumulator: float = 0.1) -> None:
+    def __init__(self, params: ParamsT, lr: Rate = 0.01, initial_accumulator: float = 0.1) -> None:
         super().__init__(params, {"lr": lr, "initial_accumulator": initial_accumulator})
 
     def initial_slots(self, group: Group) -> dict[str, float]:
@@ -159,14 +183,14 @@ class Adagrad(SlotOptimizer):
     def update(self, group: Group, weights: Tensors, grads: Tensors, *slots: Any) -> None:
         (squares,) = slots
         torch._foreach_addcmul_(squares, grads, grads)
-        torch._foreach_addcdiv_(weights, grads, torch._foreach_sqrt(squares), -group["lr"])
+        torch._foreach_addcmul_(weights, grads, _over_root(group["lr"], squares, 0), -1)
 
 
 class Adadelta(SlotOptimizer):
     """`tf.train.AdadeltaOptimizer`."""
 
     def __init__(
-        self, params: ParamsT, lr: float = 0.01, rho: float = 0.95, epsilon: float = 1.0
+        self, params: ParamsT, lr: Rate = 0.01, rho: float = 0.95, epsilon: float = 1.0
     ) -> None:
         super().__init__(params, {"lr": lr, "rho": rho, "eps": epsilon})
 
@@ -180,7 +204,7 @@ class Adadelta(SlotOptimizer):
         torch._foreach_div_(moves, _root(squares, group["eps"]))
         torch._foreach_mul_(moves, grads)
         _average_squares(move_squares, moves, group["rho"])
-        torch._foreach_add_(weights, moves, alpha=-group["lr"])
+        _descend(weights, moves, group["lr"])
 
 
 class Ftrl(SlotOptimizer):
@@ -189,7 +213,7 @@ class Ftrl(SlotOptimizer):
     def __init__(
         self,
         params: ParamsT,
-        lr: float = 0.01,
+        lr: Rate = 0.01,
         power: float = -0.5,
         initial_accumulator: float = 0.1,
         l1: float = 0.0,
@@ -202,16 +226,22 @@ class Ftrl(SlotOptimizer):
         return {"Ftrl": group["initial_accumulator"], "Ftrl_1": 0}
 
     def update(self, group: Group, weights: Tensors, grads: Tensors, *slots: Any) -> None:
-        (squares, linears), rate, l1 = slots, group["lr"], group["l1"]
-        if rate == 0:  # The first step of a warm-up; the rule divides by the rate.
-            return
+        (squares, linears), l1 = slots, group["l1"]
+        # The rule divides by the rate. At zero, as a warm-up starts, the step changes nothing.
+        rate = torch.as_tensor(group["lr"])
+        active = (rate > 0).float()
+        rate, grads = rate + (1 - active), list(torch._foreach_mul(grads, active))
         before = torch._foreach_pow(squares, -group["power"])
         torch._foreach_addcmul_(squares, grads, grads)
         after = torch._foreach_pow(squares, -group["power"])
+        growth = torch._foreach_sub(after, before)
+        torch._foreach_div_(growth, rate)
         torch._foreach_add_(linears, grads)
-        torch._foreach_addcmul_(linears, torch._foreach_sub(after, before), weights, -1 / rate)
+        torch._foreach_addcmul_(linears, growth, weights, -1)
         shrunk = torch._foreach_clamp_max(torch._foreach_clamp_min(linears, -l1), l1)
         torch._foreach_sub_(shrunk, linears)
         torch._foreach_div_(after, rate)
         torch._foreach_add_(after, 2 * group["l2"])
-        torch._foreach_copy_(weights, torch._foreach_div(shrunk, after))
+        torch._foreach_mul_(shrunk, active)
+        torch._foreach_mul_(weights, 1 - active)
+        torch._foreach_addcdiv_(weights, shrunk, after)

@@ -1,24 +1,20 @@
-"""From slim's flags to its optimizer, its learning rate and its loss."""
+"""From slim's flags to its optimizer, its learning rate and its weight decay."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
-from torchslim.errors import UsageError
 from torchslim.nets.layers import Weighted
+from torchslim.settings.train import OptimizerSettings
 from torchslim.train import optimizers
-from torchslim.train.settings import OptimizerSettings
-
-Loss = Callable[[Any, Any], Tensor]
 
 AUX_LOSS_WEIGHT = 0.4
 
 
 def make_optimizer(parameters: Sequence[Tensor], s: OptimizerSettings) -> optimizers.SlotOptimizer:
+    """Makes the optimizer. Its rate is a tensor, which the schedule fills before each step."""
     kinds: dict[str, tuple[Any, ...]] = {
         "sgd": (optimizers.SGD,),
         "momentum": (optimizers.Momentum, s.momentum),
@@ -35,10 +31,11 @@ def make_optimizer(parameters: Sequence[Tensor], s: OptimizerSettings) -> optimi
         ),
     }
     kind, *arguments = kinds[s.optimizer]
-    return kind(parameters, 0.0, *arguments)  # The schedule sets the rate before each step.
+    return kind(parameters, torch.zeros((), device=parameters[0].device), *arguments)
 
 
 def learning_rate_at(step: int, base: float, steps_per_epoch: float, s: OptimizerSettings) -> float:
+    """slim's schedule, from the rate `base`."""
     decay_steps = max(int(steps_per_epoch * s.num_epochs_per_decay), 1)
     rate = base
     if s.learning_rate_decay_type == "exponential":
@@ -50,37 +47,8 @@ def learning_rate_at(step: int, base: float, steps_per_epoch: float, s: Optimize
     return rate
 
 
-def cross_entropy(smoothing: float, class_weights: Tensor | None) -> Loss:
-    def loss(logits: Tensor, labels: Tensor) -> Tensor:
-        each = F.cross_entropy(logits.float(), labels, reduction="none", label_smoothing=smoothing)
-        # Not divided by the batch's total weight, so that it is the same however it is shared out.
-        return (each if class_weights is None else each * class_weights[labels]).mean()
-
-    return loss
-
-
-def class_weights_from(text: str, labels: np.ndarray | None, num_classes: int) -> Tensor:
-    if text.strip().lower() == "balanced":
-        if labels is None:
-            raise UsageError(
-                "This dataset does not list its labels. Give class_weights as numbers."
-            )
-        counts = np.bincount(labels, minlength=num_classes)
-        weights = len(labels) / np.count_nonzero(counts) / counts.clip(1)
-    else:
-        try:
-            weights = np.array([float(part) for part in text.split(",") if part.strip()])
-        except ValueError:
-            weights = np.zeros(0)
-        if len(weights) != num_classes or not np.all((weights >= 0) & np.isfinite(weights)):
-            raise UsageError(
-                f"--class_weights takes `balanced` or {num_classes} numbers from 0 up."
-            )
-    return torch.tensor(weights, dtype=torch.float32)
-
-
 def regularized(model: nn.Module) -> list[Tensor]:
-    """slim's L2 set for its own nets; in any other module, convolution and dense kernels."""
+    """The weights that decay: slim's set in its nets, and elsewhere all kernels."""
     chosen = []
     for layer in model.modules():
         if isinstance(layer, Weighted) and layer.style:
@@ -90,8 +58,18 @@ def regularized(model: nn.Module) -> list[Tensor]:
     return list(dict.fromkeys(each for each in chosen if isinstance(each, nn.Parameter)))
 
 
-def l2_loss(tensors: Sequence[Tensor], weight_decay: float) -> Tensor | float:
-    with torch.no_grad():
-        return sum(part.square().sum() for tensor in tensors for part in tensor.split(256)) * (
-            weight_decay / 2
-        )
+@torch.no_grad()
+def l2_loss(weights: Sequence[Tensor], weight_decay: float) -> Tensor | float:
+    """slim's regularisation loss. It is only reported: `add_l2_gradient` applies it."""
+    # In parts, so that no square of a whole large kernel is held.
+    squares = (part.square().sum() for weight in weights for part in weight.split(256))
+    return sum(squares) * (weight_decay / 2)
+
+
+@torch.no_grad()
+def add_l2_gradient(weights: Sequence[Tensor], weight_decay: float) -> None:
+    """Adds that loss's gradient to the weights that have one."""
+    live = [weight for weight in weights if weight.grad is not None]
+    if live and weight_decay:
+        grads: Any = [weight.grad for weight in live]
+        torch._foreach_add_(grads, live, alpha=weight_decay)

@@ -1,6 +1,7 @@
 """`train_dir`: slim's `model.ckpt-N` files, a lock, and a ledger of which ones this run wrote."""
 
 import logging
+import sys
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path, PureWindowsPath
@@ -9,20 +10,21 @@ from typing import Any
 import filelock
 
 from torchslim.errors import CheckpointError, TrainingError
-from torchslim.io import side_file, state_file
-from torchslim.io.files import PARTIAL_PATTERN, atomic_write, read_text, writing
-from torchslim.io.locate import checkpoints_in
+from torchslim.io import metadata_file, state_file
+from torchslim.io.files import PARTIAL_PATTERN, atomic_write, read_text, scratch, writing
+from torchslim.io.locate import RUN_SERIES, run_prefix, run_steps
 from torchslim.io.writing import delete_bundle, write_bundle
-from torchslim.weights.card import Card
-from torchslim.weights.source import Source, open_source
+from torchslim.weights.metadata import Metadata
+from torchslim.weights.source import Weights, open_weights
 
 log = logging.getLogger(__name__)
 
-_SERIES = "model.ckpt"
 _LOCK_WAIT_SECS = 5  # For the helpers of a run that has just been killed.
 
 
 class RunFolder:
+    """A training folder. It deletes only the checkpoints that its ledger lists."""
+
     def __init__(self, path: Path) -> None:
         self.path = path
         self._ledger_path = path / "run.torchslim.json"
@@ -30,66 +32,76 @@ class RunFolder:
         self.best: tuple[int, float] | None = None  # Its step and its accuracy.
 
     def prefix(self, step: int) -> Path:
-        return self.path / f"{_SERIES}-{step}"
+        return run_prefix(self.path, step)
 
     def steps(self) -> list[int]:
-        found = (state_file.split_step(prefix.name) for prefix in checkpoints_in(self.path))
-        return [step for series, step in found if series == _SERIES and step >= 0]
+        return run_steps(self.path)
 
     @contextmanager
     def claimed(self) -> Iterator[None]:
-        """The system drops the lock when its process dies, so none is ever left behind."""
-        lock = filelock.FileLock(self.path / ".torchslim.lock")
+        """Locks the folder for one run, and clears away what a killed one left."""
         with writing(self.path):
             self.path.mkdir(parents=True, exist_ok=True)
-            try:
-                lock.acquire(timeout=_LOCK_WAIT_SECS)
-            except filelock.Timeout:
-                raise TrainingError(
-                    f"Another run is using {self.path}. Stop it, or pass another --train_dir."
-                ) from None
-        try:
+        with self._locked():
             self.read_ledger()
             for partial in filter(Path.is_file, self.path.glob(PARTIAL_PATTERN)):
                 partial.unlink()
             self._refuse_intruders()
             yield
+
+    @contextmanager
+    def _locked(self) -> Iterator[None]:
+        """The system drops the lock when its process dies, so none is ever left behind."""
+        lock = filelock.FileLock(self.path / ".torchslim.lock")
+        with writing(self.path):
+            try:
+                if _has_locks(self.path):
+                    lock.acquire(timeout=_LOCK_WAIT_SECS)
+                else:
+                    log.warning("%s has no file locks, so a second run is not kept out", self.path)
+            except filelock.Timeout:
+                raise TrainingError(
+                    f"Another run is using {self.path}. Stop it, or pass another --train_dir."
+                ) from None
+        try:
+            yield
         finally:
             lock.release()
 
     def _refuse_intruders(self) -> None:
-        """A checkpoint that was put here by hand must be neither resumed nor written over."""
-        stated = [PureWindowsPath(name).name for name in state_file.read_state(self.path)[-1:]]
-        steps = self.steps()
-        for latest in (step for step in steps if self.prefix(step).name in stated):
-            for step in (step for step in steps if step > latest and step not in self._written):
-                raise TrainingError(
-                    f"{self.prefix(step)} is not part of the run there, which is at step {latest}. "
-                    f"Move it away, or name it in {self.path / state_file.NAME}."
-                )
+        """Refuses a checkpoint that was put here by hand: it must not be resumed or replaced."""
+        latest, steps = self._stated_step(), self.steps()
+        if latest is None or latest not in steps:
+            return
+        if later := [step for step in steps if step > latest and step not in self._written]:
+            raise TrainingError(
+                f"{self.prefix(later[0])} is not part of the run there, which is at step {latest}. "
+                f"Move it away, or name it in {self.path / state_file.NAME}."
+            )
 
-    def newest_whole(self) -> Source | None:
+    def _stated_step(self) -> int | None:
+        """The step that the `checkpoint` file calls the latest."""
+        names = state_file.read_state(self.path)
+        series, step = state_file.split_step(PureWindowsPath(names[-1]).name if names else "")
+        return step if series == RUN_SERIES else None
+
+    def newest_whole(self) -> Weights | None:
         """The checkpoint to resume from. Every array is verified, so that none fails later."""
         faults, steps = [], self.steps()
-        for stated in state_file.read_state(self.path)[
-            -1:
-        ]:  # Listed or not: its index may be gone.
-            series, step = state_file.split_step(PureWindowsPath(stated).name)
-            if series == _SERIES and steps and step > steps[-1]:
-                steps.append(step)
-            elif series == _SERIES and step in steps[:-1]:
-                log.warning(
-                    "%s names step %d, but a run resumes from its newest. To go back, move the "
-                    "later checkpoints away",
-                    self.path / state_file.NAME,
-                    step,
-                )
+        stated = self._stated_step()
+        if stated is not None and steps and stated > steps[-1]:  # Its index may be gone.
+            steps.append(stated)
+        elif stated in steps[:-1]:
+            log.warning(
+                f"{self.path / state_file.NAME} names step {stated}, but a run resumes from its "
+                "newest. To go back, move the later checkpoints away"
+            )
         for step in reversed(steps):
             try:
-                source = open_source(self.prefix(step))
-                self._require_side_file(step, steps)
+                source = open_weights(self.prefix(step))
+                self._require_metadata(step, steps)
                 source.arrays.verify()
-            except side_file.NewerFormat:
+            except metadata_file.NewerFormat:
                 raise
             except CheckpointError as fault:
                 faults.append(fault)
@@ -101,17 +113,17 @@ class RunFolder:
             raise faults[0]
         return None
 
-    def _require_side_file(self, step: int, steps: list[int]) -> None:
-        """It holds the run's position. One step back is better than a guess, but no further."""
+    def _require_metadata(self, step: int, steps: list[int]) -> None:
+        """Refuses a checkpoint that has lost its metadata, if the one before it has not."""
         earlier = [other for other in steps if other < step][-1:]
-        lost = step in self._written and not side_file.exists(self.prefix(step))
-        if lost and any(side_file.exists(self.prefix(other)) for other in earlier):
-            raise CheckpointError(f"{side_file.side_path(self.prefix(step))} is missing.")
+        lost = step in self._written and not metadata_file.exists(self.prefix(step))
+        if lost and any(metadata_file.exists(self.prefix(other)) for other in earlier):
+            raise CheckpointError(f"{metadata_file.metadata_path(self.prefix(step))} is missing.")
 
-    def save(self, step: int, arrays: Iterable[tuple[str, Any]], card: Card) -> None:
+    def save(self, step: int, arrays: Iterable[tuple[str, Any]], metadata: Metadata) -> None:
         self._written = sorted({*self._written, step})
         self._write_ledger()  # First, so that what a killed save leaves is cleared away later.
-        write_bundle(self.prefix(step), arrays, card.to_json())
+        write_bundle(self.prefix(step), arrays, metadata.to_json())
         self.announce(step)
 
     def announce(self, latest: int) -> None:
@@ -139,8 +151,8 @@ class RunFolder:
             return
         try:
             text = read_text(self._ledger_path, CheckpointError)
-            ledger = side_file.decode(text, self._ledger_path)
-        except side_file.NewerFormat:
+            ledger = metadata_file.decode(text, self._ledger_path)
+        except metadata_file.NewerFormat:
             raise
         except CheckpointError:
             log.warning("%s is damaged, so no earlier checkpoint is deleted", self._ledger_path)
@@ -152,4 +164,18 @@ class RunFolder:
     def _write_ledger(self) -> None:
         best = self.best and {"step": self.best[0], "accuracy": self.best[1]}
         with atomic_write(self._ledger_path) as file:
-            file.write(side_file.encode({"written": self._written, "best": best}).encode())
+            file.write(metadata_file.encode({"written": self._written, "best": best}).encode())
+
+
+def _has_locks(folder: Path) -> bool:
+    """Whether `flock` works there. Lustre, some NFS mounts and mounted buckets refuse it."""
+    if sys.platform == "win32":
+        return True
+    import fcntl
+
+    with scratch(folder) as probe, probe.open("wb") as file:
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except OSError:
+            return False
+    return True

@@ -6,13 +6,13 @@ import shlex
 from pathlib import Path
 from typing import Any
 
-from torchslim.data.trial import write_trial_dataset
+from torchslim.data.builder.trial import write_trial_dataset
 from torchslim.errors import UsageError
-from torchslim.train.launch import Trained, fit
-from torchslim.train.ranks import is_launched
-from torchslim.train.settings import TrainSettings
-from torchslim.train.warm_start import plan_from
-from torchslim.weights.source import open_source
+from torchslim.runtime.distributed import is_launched
+from torchslim.settings.train import TrainSettings
+from torchslim.train.fit import Trained, fit
+from torchslim.train.warm_start import config_from
+from torchslim.weights.source import open_weights
 
 log = logging.getLogger(__name__)
 
@@ -20,10 +20,11 @@ _DEFAULTS = {"max_number_of_steps": 30, "batch_size": 16}
 
 
 def run_trial(**given: Any) -> Trained:
+    """Trains on generated shapes, in a new folder. `given` are the flags of `torchslim train`."""
     settings = TrainSettings.from_keywords(**given)
     if not settings.ckpt or is_launched():
         raise UsageError("Give the images with --data, and the weights to start from with --ckpt.")
-    net = plan_from(open_source(settings.ckpt), settings).net
+    net = config_from(open_weights(settings.ckpt), settings).net
     parent = Path(settings.train_dir or "runs").expanduser()
     folders = (parent / f"trial-{net}-{number}" for number in itertools.count(1))
     folder = next(folder for folder in folders if not folder.exists())

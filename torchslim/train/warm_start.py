@@ -1,179 +1,221 @@
-"""Makes the model that a run starts from: out of its own folder, a checkpoint, or nothing."""
+"""Makes the model that a run starts from: out of its folder, a checkpoint, a module, or nothing."""
 
 import logging
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass, field, replace
 
 from torch import Tensor
 
-from torchslim.data import ImageDataset
+from torchslim.data.adapter import AdaptedDataset
+from torchslim.data.labels import Classes, classes_for_training, require_labels, same_classes
 from torchslim.errors import TrainingError, UsageError, listing
+from torchslim.eval.adapter import AdaptedModel, AdaptedNet
+from torchslim.eval.evaluation import sample_inputs
 from torchslim.nets.net import AUX, Net
 from torchslim.nets.registry import ZOO
-from torchslim.train.classes import Classes, classes_for_training, require_labels, same_classes
-from torchslim.train.settings import TrainSettings
-from torchslim.weights.card import Card
+from torchslim.settings.train import TrainSettings
 from torchslim.weights.filling import in_scopes, match, without
-from torchslim.weights.loading import Plan, plan_model, report_left_over, summary, unfilled_model
+from torchslim.weights.flatten import find_flattens
+from torchslim.weights.loading import (
+    ModelConfig,
+    config_as_set,
+    report_left_over,
+    summary,
+    unfilled_model,
+)
+from torchslim.weights.metadata import Metadata
 from torchslim.weights.naming import Variable, variables_of
-from torchslim.weights.source import Source
+from torchslim.weights.restoring import restore
+from torchslim.weights.source import Weights
 
 log = logging.getLogger(__name__)
 
 
-@dataclass
-class Start:
-    model: Any
-    classes: Classes | None = None
-    prefix: str = ""  # Of the variables in the checkpoint.
-    given: bool = False  # Whether the user passed the module in.
+@dataclass(frozen=True)
+class InitialModel:
+    """A model with its starting values in place, and where they came from."""
+
+    model: AdaptedModel
+    classes: Classes | None
     pretrained: bool = True
-    replaced_heads: bool = False  # By our choice: slim would have refused the command.
+    stored_scope: str = ""  # What the names in a resumed checkpoint start with.
     untrained: list[Variable] = field(default_factory=list)
-    initial_values: list[Tensor] | None = None  # From before the warm start, for strict_slim.
+    new_heads: list[str] | None = None  # Layers that we replaced, where slim would have refused.
+    ema_start: dict[str, Tensor] = field(default_factory=dict)
+    input_shape: list[int] | None = None  # These two are for a user's module.
+    flatten: dict[str, int] = field(default_factory=dict)
 
 
-def plan_from(source: Source, settings: TrainSettings) -> Plan:
-    given = {
-        "image_size": settings.image_size,
-        "in_channels": 1 if settings.use_grayscale else None,
-    }
-    return plan_model(
-        source,
-        settings.model_name,
-        settings.scope,
-        settings.preprocessing_name,
-        given,
-        settings.strict_slim,
-    )
+def config_from(weights: Weights, s: TrainSettings) -> ModelConfig:
+    return config_as_set(weights, s, s.switches.per_net_defaults)
 
 
-def from_scratch(name: str, settings: TrainSettings, data: Any) -> Start:
-    classes = classes_of(data, settings, None)
-    channels = _channels(data, settings, ZOO[name].in_channels, free=True)
-    options = {"num_classes": classes.count, "image_size": settings.image_size}
-    model = unfilled_model(name, settings.preprocessing_name, {**options, "in_channels": channels})
-    model.reset_parameters()
-    log.info("Training %s from scratch; --ckpt would fine-tune", summary(model))
-    return Start(model, classes, pretrained=False)
+def from_scratch(name: str, s: TrainSettings, data: AdaptedDataset) -> InitialModel:
+    classes = _classes_of(data, s, None)
+    channels = _channels(data, s, ZOO[name].in_channels, free=True)
+    options = {"num_classes": classes.count, "image_size": s.image_size, "in_channels": channels}
+    net = unfilled_model(name, s.preprocessing_name, options)
+    net.reset_parameters()
+    log.info("Training %s from scratch; --ckpt would fine-tune", summary(net))
+    return InitialModel(AdaptedNet(net), classes, pretrained=False)
 
 
-def from_checkpoint(source: Source, plan: Plan, settings: TrainSettings, data: Any) -> Start:
-    known = known_classes(source, plan)
-    classes = classes_of(data, settings, known)
+def from_checkpoint(
+    weights: Weights, config: ModelConfig, s: TrainSettings, data: AdaptedDataset
+) -> InitialModel:
+    """Builds the checkpoint's net for the data's classes, and fills all that can be kept."""
+    averaged = s.switches.averages_from_checkpoint
+    weights = weights.choosing("raw" if s.weights == "auto" and not averaged else s.weights)
+    known = _stored_classes(weights, config)
+    classes = _classes_of(data, s, known)
     per_run = "final_endpoint", "create_aux_logits", "aux_kernel_size"
-    options = {name: value for name, value in plan.options.items() if name not in per_run}
-    usual = options.get("in_channels", ZOO[plan.net].in_channels)
-    options |= {"num_classes": classes.count, "in_channels": _channels(data, settings, usual)}
-    model = unfilled_model(plan.net, plan.preprocessing, options)
-    model.reset_parameters()
-    variables = variables_of(model)
-    start = Start(model, classes)
-    if settings.strict_slim and settings.moving_average_decay:
-        start.initial_values = [variable.tensor.detach().clone() for variable in variables]
-    log.info("Starting from the %s in %s\n%s", plan.net, source.title, plan.assumptions)
+    options = {name: value for name, value in config.options.items() if name not in per_run}
+    usual = options.get("in_channels", ZOO[config.net].in_channels)
+    options |= {"num_classes": classes.count, "in_channels": _channels(data, s, usual)}
+    net = unfilled_model(config.net, config.preprocessing, options)
+    net.reset_parameters()
+    variables, ema_start = variables_of(net), {}
+    if s.moving_average_decay and not averaged:  # slim's start from the random values.
+        ema_start = {variable.key: variable.tensor.detach().clone() for variable in variables}
+    log.info("Starting from the %s in %s\n%s", config.net, weights.title, config.assumptions)
 
-    flag, scopes = "--checkpoint_exclude_scopes", settings.checkpoint_exclude_scopes
-    excluded = in_scopes(variables, scopes, f"{model.scope}/", flag)
+    flag = "--checkpoint_exclude_scopes"
+    excluded = in_scopes(variables, s.checkpoint_exclude_scopes, f"{net.scope}/", flag)
     wanted = without(variables, excluded)
-    heads = [variable for variable in wanted if variable.key.split(".")[0] in model.head_names]
-    aux = [variable for variable in heads if variable.path.startswith(AUX)]
+    heads = [variable for variable in wanted if variable.top_layer in net.head_names]
+    aux = [variable for variable in heads if variable.top_layer == AUX]
     new: list[Variable] = []
-    if len(heads) > len(aux) and not same_classes(classes, known):
-        had = "none"
-        if known:
-            had = f"{known.count} others" if known.count == classes.count else str(known.count)
+    if replaced := len(heads) > len(aux) and not same_classes(classes, known):
+        had = "none" if known is None else f"{known.count} others"
+        had = str(known.count) if known and known.count != classes.count else had
         log.warning("New heads for the data's %d classes; the file has %s", classes.count, had)
-        new, start.replaced_heads = heads, not excluded
-    elif aux and not _has_all(aux, source, plan):
+        new = heads
+    elif aux and not _has_all(aux, weights, config):
         log.warning("New auxiliary head: the file has none that fits")
         new = aux
-    if end_point := plan.ending.get("final_endpoint"):
-        kept = model.keys_up_to(end_point)
+    if end_point := config.ending.get("final_endpoint"):
+        kept = net.keys_up_to(end_point)
         log.warning("The file ends at %s. The layers after it start anew", end_point)
         new = [variable for variable in wanted if variable.key not in kept]
-    matching = match(without(wanted, new), source, plan.prefix)
-    start.untrained = excluded + new
-    if settings.ignore_missing_vars and matching.missing:
+    matching = match(without(wanted, new), weights, config.prefix)
+    missing = [variable for variable, _ in matching.missing] if s.ignore_missing_vars else []
+    if missing:
         log.warning("Not in the file: %s", listing(name for _, name in matching.missing))
-        start.untrained += [variable for variable, _ in matching.missing]
-        matching.missing, start.replaced_heads = [], False
-    matching.fill(
-        model.name,
-        f"Leave out --model_name, or start those scopes anew with {flag}.",
-    )
-    report_left_over(matching, plan.prefix, but=model.head_names)
-    return start
+        matching.missing = []
+    matching.fill(net.name, f"Leave out --model_name, or start those scopes anew with {flag}.")
+    report_left_over(matching, config.prefix, but=net.head_names)
+    new_heads = None
+    if replaced and not excluded and not missing:
+        new_heads = list(dict.fromkeys([*(each.top_layer for each in new), *net.head_names]))
+    untrained = excluded + new + missing
+    return InitialModel(AdaptedNet(net), classes, True, "", untrained, new_heads, ema_start)
 
 
-def _has_all(aux: list[Variable], source: Source, plan: Plan) -> bool:
-    trained = plan.options.get("create_aux_logits", True)
-    return trained and len(match(aux, source, plan.prefix).found) == len(aux)
+def from_run(
+    resumed: Weights, config: ModelConfig, s: TrainSettings, data: AdaptedDataset
+) -> InitialModel:
+    known = _stored_classes(resumed, config)
+    classes = _classes_of(data, s, known, resuming=True)
+    _require_same_classes(classes, known, resumed)
+    net = unfilled_model(config.net, config.preprocessing, config.options)
+    match(variables_of(net), resumed, config.prefix).fill(net.name, "Pass another --train_dir.")
+    log.info("%s", config.assumptions)
+    return InitialModel(AdaptedNet(net), classes, stored_scope=config.prefix)
 
 
-def from_run(source: Source, plan: Plan, settings: TrainSettings, data: Any) -> Start:
-    known = known_classes(source, plan)
-    classes = classes_of(data, settings, known, resuming=True)
-    require_same_classes(classes, known, source)
-    model = unfilled_model(plan.net, plan.preprocessing, plan.options)
-    match(variables_of(model), source, plan.prefix).fill(model.name, "Pass another --train_dir.")
-    log.info("%s", plan.assumptions)
-    return Start(model, classes, plan.prefix)
+def from_module(
+    model: AdaptedModel,
+    resumed: Weights | None,
+    s: TrainSettings,
+    data: AdaptedDataset,
+    classifies: bool,
+) -> InitialModel:
+    """Takes a module that the user passed in, and fills it from the run or from `ckpt=`."""
+    if isinstance(model, AdaptedNet):
+        initial = _fit_head(model, s, data)
+    else:
+        initial = _probe(model, s, data, classifies)
+    module = model.module
+    if resumed:
+        if initial.classes and resumed.metadata and (names := resumed.metadata.labels):
+            _require_same_classes(initial.classes, Classes(len(names), names), resumed)
+        matching = match(variables_of(module, initial.flatten), resumed, model.scope)
+        matching.fill(model.name, "Pass another train_dir.")
+    elif s.ckpt:
+        exclude = s.checkpoint_exclude_scopes
+        restore(module, s.ckpt, s.scope, exclude, weights=s.weights, flatten=initial.flatten)
+    return replace(initial, stored_scope=model.scope)
 
 
-def from_net(model: Net, settings: TrainSettings, data: Any) -> Start:
-    known = Classes(model.num_classes, model.labels, model.labels_offset)
-    classes = classes_of(data, settings, known)
+def _fit_head(model: AdaptedNet, s: TrainSettings, data: AdaptedDataset) -> InitialModel:
+    """Replaces a net's heads if they are for other classes."""
+    net: Net = model.module
+    known = Classes(net.num_classes, net.labels, net.labels_offset)
+    classes = _classes_of(data, s, known)
     if same_classes(classes, known):
-        return Start(model, classes, given=True)
+        return InitialModel(model, classes)
     log.warning("New heads for the data's %d classes", classes.count)
-    model.reset_classifier(classes.count)
-    return Start(model, classes, given=True, replaced_heads=True)
+    net.reset_classifier(classes.count)
+    return InitialModel(model, classes, new_heads=net.head_names)
 
 
-def require_same_classes(classes: Classes, known: Classes | None, source: Source) -> None:
+def _probe(
+    model: AdaptedModel, s: TrainSettings, data: AdaptedDataset, classifies: bool
+) -> InitialModel:
+    """Runs a user's module, to see how it flattens its maps and how many classes it has."""
+    inputs, classes, flatten = sample_inputs(model, data, model.preprocessing(s)), None, {}
+    shape = list(inputs.shape[1:]) if isinstance(inputs, Tensor) else None
+    try:
+        flatten = find_flattens(model.module, shape) if shape else {}
+    except UsageError:
+        log.warning("Dense kernels are saved in PyTorch's order: the flatten order is unclear")
+    if classifies:
+        known = model.classes(lambda: inputs)
+        classes = _classes_of(data, s, known).widened(known.count)
+    return InitialModel(model, classes, bool(s.ckpt), input_shape=shape, flatten=flatten)
+
+
+def _has_all(aux: list[Variable], weights: Weights, config: ModelConfig) -> bool:
+    trained = config.options.get("create_aux_logits", True)
+    return trained and len(match(aux, weights, config.prefix).found) == len(aux)
+
+
+def _require_same_classes(classes: Classes, known: Classes | None, resumed: Weights) -> None:
     def words(each: Classes | None) -> str:
         names = f" ({listing(each.names, 5)})" if each and each.names else ""
         return f"{each.count if each else 'no'} classes{names}"
 
     if not same_classes(classes, known):
         raise TrainingError(
-            f"{source.title} is a run on {words(known)}, and the data has {words(classes)}. "
+            f"{resumed.title} is a run on {words(known)}, and the data has {words(classes)}. "
             "Pass another --train_dir."
         )
 
 
-def known_classes(source: Source, plan: Plan) -> Classes | None:
-    kernel = source.shape(f"{plan.prefix}{ZOO[plan.net].classifier}/weights")
-    card = source.card or Card()
-    if kernel is None:
-        return None
-    return Classes(kernel[-1], card.labels, card.labels_offset)
+def _stored_classes(weights: Weights, config: ModelConfig) -> Classes | None:
+    kernel = weights.kernel_shape(config.prefix + ZOO[config.net].classifier)
+    metadata = weights.metadata or Metadata()
+    return Classes(kernel[-1], metadata.labels, metadata.labels_offset) if kernel else None
 
 
-def classes_of(
-    data: Any, settings: TrainSettings, known: Classes | None, resuming: bool = False
+def _classes_of(
+    data: AdaptedDataset, s: TrainSettings, known: Classes | None, resuming: bool = False
 ) -> Classes:
-    if isinstance(data, ImageDataset):
-        require_labels(data)
-        as_slim = settings.strict_slim or settings.dataset_name == "imagenet"
-        found = classes_for_training(data, settings.labels_offset, known, as_slim, resuming)
-    elif names := getattr(data, "classes", None):  # As torchvision's datasets have.
-        found = Classes(len(names), [str(name) for name in names])
-    elif known or settings.num_classes:
+    if data.images:
+        require_labels(data.images)
+        keep_zero = s.dataset_name == "imagenet" or not s.switches.drop_empty_class_zero
+        found = classes_for_training(data.images, s.labels_offset, known, keep_zero, resuming)
+    elif data.class_names:
+        found = Classes(len(data.class_names), data.class_names)
+    elif known or s.num_classes:
         found = known or Classes(0)
     else:
         raise UsageError("This dataset does not say how many classes it has. Pass num_classes.")
-    if settings.num_classes not in (None, found.count):
-        return found.widened(settings.num_classes or 0)
-    return found
+    return found.widened(s.num_classes) if s.num_classes and s.num_classes != found.count else found
 
 
-def _channels(data: Any, settings: TrainSettings, usual: int, free: bool = False) -> int:
-    """Colour nets take grey images. A one-channel net takes colour only by use_grayscale."""
-    if settings.use_grayscale:
+def _channels(data: AdaptedDataset, s: TrainSettings, usual: int, free: bool = False) -> int:
+    """The net's input channels. A colour net takes grey, and a `free` one grows to colour."""
+    if s.use_grayscale:
         return 1
-    if not isinstance(data, ImageDataset):
-        return usual
-    stored = data.sample(0).pixels.shape[2]
+    stored = data.images.sample(0).pixels.shape[2] if data.images else usual
     return stored if stored not in (1, 3) or (free and stored > usual) else usual

@@ -17,7 +17,7 @@ class Anchor(NamedTuple):
 
 def find_anchors(names: Sequence[str], net: str | None = None) -> list[Anchor]:
     """Each place where a net's first kernel is. Of a net's widths, only 1 is listed."""
-    kernels = [f"/{name}" for name in names if name.endswith(("weights", "kernel"))]
+    kernels = [f"/{name}" for name in names if name.endswith(("weights", "weight", "kernel"))]
     anchors = []
     for name in [net] if net else [name for name in ZOO if not ZOO[name].options]:
         for kernel in kernels:

@@ -10,10 +10,10 @@ from torchslim.io.files import PathLike, sweep
 from torchslim.io.locate import prefix_of
 from torchslim.io.v2 import index_path
 from torchslim.weights.foreign import fold_gammas
-from torchslim.weights.loading import load_source
+from torchslim.weights.loading import load_weights
 from torchslim.weights.releases import net_named
 from torchslim.weights.saving import destination, save
-from torchslim.weights.source import HUB_PREFIX, STATE_SUFFIXES, open_source
+from torchslim.weights.source import HUB_PREFIX, STATE_SUFFIXES, open_weights
 
 log = logging.getLogger(__name__)
 
@@ -26,12 +26,16 @@ def convert(
     suffix: str | None = None,
     **loading: Any,
 ) -> Path:
-    """Loads `source` as `torchslim.load` does with `loading`, saves it, and returns where.
+    """Converts between `.ckpt`, `.pt` and `.safetensors`, and returns the new file's path.
 
-    Without `target`, or if that is a folder, the name follows the source's and ends in `suffix`:
-    by default `.ckpt` for a state dict, and else `.pt`.
+    Args:
+        source: Anything that `torchslim.load` takes.
+        target: The file to write, or its folder. By default its name follows the source's.
+        overwrite: Whether to replace the target if it exists.
+        suffix: Of a target that is not named: `.ckpt` for a state dict, and else `.pt`.
+        **loading: The further arguments of `torchslim.load`.
     """
-    opened = open_source(source)
+    opened = open_weights(source)
     origin = opened.arrays.path
     suffix = suffix or (".ckpt" if origin.suffix.lower() in STATE_SUFFIXES else ".pt")
     folder, stem = _home_and_stem(source, origin)
@@ -45,7 +49,7 @@ def convert(
         raise UsageError(f"{path} is the source itself. Choose another name.")
     if not overwrite and (path.exists() or index_path(path).exists()):
         raise UsageError(f"{path} exists. Pass --overwrite to replace it.")
-    model = load_source(opened, **loading)
+    model = load_weights(opened, **loading)
     if opened.imported and path.suffix.lower() not in STATE_SUFFIXES:
         fold_gammas(model)
     sweep(path.parent)

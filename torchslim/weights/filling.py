@@ -6,17 +6,17 @@ from dataclasses import dataclass, field
 
 from torchslim.errors import CheckpointError, UsageError, listing, suggestion
 from torchslim.weights.naming import Variable
-from torchslim.weights.source import Source
+from torchslim.weights.source import Weights
 
 Scopes = str | Iterable[str] | None
-_OPTIONAL_LEAVES = "gamma", "beta", "biases", "bias"
+_OPTIONAL_LEAVES = "gamma", "beta", "biases", "bias", "weight"
 
 
 @dataclass
 class Matching:
     """Which of a source's arrays each variable would be filled from."""
 
-    source: Source
+    source: Weights
     found: list[tuple[Variable, str]] = field(default_factory=list)
     misshapen: list[tuple[Variable, str]] = field(default_factory=list)
     missing: list[tuple[Variable, str]] = field(default_factory=list)
@@ -61,12 +61,17 @@ class Matching:
 
 
 def match(
-    variables: Iterable[Variable], source: Source, prefix: str | Callable[[str], str]
+    variables: Iterable[Variable], source: Weights, prefix: str | Callable[[str], str]
 ) -> Matching:
-    """`prefix` is the top scope with its slash, or maps a variable's name to the file's."""
+    """Looks for each variable in the file.
+
+    `prefix` is the top scope with its slash, or a function from a variable's name to the file's.
+    """
     stored_name = prefix if callable(prefix) else prefix.__add__
     matching = Matching(source)
     for variable in variables:
+        if source.is_state_dict:
+            variable = variable.as_in_state_dict()
         names = [stored_name(variable.path + leaf) for leaf in variable.leaves]
         name = next((name for name in names if source.shape(name) is not None), names[0])
         if (shape := source.shape(name)) is None:
@@ -80,7 +85,7 @@ def match(
 def in_scopes(
     variables: Sequence[Variable], scopes: Scopes, top: str, flag: str, regex: bool = False
 ) -> list[Variable]:
-    """Like slim, matches from the start of a name. The top scope may be left out."""
+    """The variables whose names start with one of `scopes`. The top scope may be left out."""
     entries = scopes.split(",") if isinstance(scopes, str) else scopes or ()
     chosen: set[str] = set()
     for scope in filter(None, map(str.strip, entries)):

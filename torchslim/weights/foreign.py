@@ -12,7 +12,7 @@ from torchslim.errors import CheckpointError
 from torchslim.nets.layers import Weighted
 from torchslim.nets.net import AUX, Net
 from torchslim.nets.registry import ZOO
-from torchslim.weights.card import Card
+from torchslim.weights.metadata import Metadata
 
 # The nets whose ports elsewhere compute the same function, with the preprocessing of those ports.
 _SAME_ELSEWHERE = dict.fromkeys(["inception_resnet_v2", "inception_v4"], "inception")
@@ -36,12 +36,12 @@ def is_foreign(state: Mapping[str, Tensor]) -> bool:
     return not ours and any(re.search(r"(^|\.)(features|bn\d*)\.", key) for key in state)
 
 
-def adopt(state: Mapping[str, Tensor], title: str) -> tuple[dict[str, Tensor], Card]:
+def adopt(state: Mapping[str, Tensor], title: str) -> tuple[dict[str, Tensor], Metadata]:
     """The state dict under our names. Layers pair up in order, and every shape must agree."""
     theirs = _their_layers(state)
-    for name, preprocessing in _SAME_ELSEWHERE.items() if theirs else ():
-        if renamed := _renamed_for(name, theirs):
-            return _without_unit_gammas(renamed), Card(
+    for name, preprocessing in _SAME_ELSEWHERE.items():
+        if theirs and (renamed := _renamed_for(name, theirs)):
+            return _without_unit_gammas(renamed), Metadata(
                 name, {}, preprocessing, ZOO[name].image_size
             )
     matches = (
@@ -95,7 +95,7 @@ def _their_layers(state: Mapping[str, Tensor]) -> list[Parts]:
     for key, tensor in state.items():
         layer, inner, attribute = re.fullmatch(r"(.*?)(\.conv|\.bn)?\.?(\w*)", key).groups()  # type: ignore[union-attr]
         if attribute != "num_batches_tracked":
-            layers[layer]["BatchNorm." * (inner == ".bn") + attribute] = tensor
+            layers[layer][f"BatchNorm.{attribute}" if inner == ".bn" else attribute] = tensor
     if not all("weight" in parts and parts["weight"].ndim > 1 for parts in layers.values()):
         return []
     order = sorted(_natural_order(layers), key=lambda name: bool(_CLASSIFIER.search(name)))

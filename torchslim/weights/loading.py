@@ -1,35 +1,53 @@
 """Makes models: with slim's initial values, or from a file."""
 
 import logging
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from torchslim.data.preprocessing import Preprocessing, pipeline_name
+from torchslim.data.transforms.preprocessing import Preprocessing, pipeline_name
 from torchslim.errors import CheckpointError, UsageError, listing
 from torchslim.io.files import PathLike
 from torchslim.io.frozen import FrozenGraph
 from torchslim.nets.families import check_options
 from torchslim.nets.net import Net
 from torchslim.nets.registry import ZOO, canonical_name
-from torchslim.weights.card import CUSTOM, Card
+from torchslim.settings.common import ModelSettings
 from torchslim.weights.filling import Matching, Scopes, in_scopes, match, without
+from torchslim.weights.metadata import CUSTOM, Metadata
 from torchslim.weights.naming import variables_of
 from torchslim.weights.recognition import recognise
 from torchslim.weights.releases import fetch_release, trained_with
-from torchslim.weights.source import Source, open_source
+from torchslim.weights.source import Weights, open_weights
 
 log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class ModelConfig:
+    """How to build the net that a source fits."""
+
+    net: str
+    prefix: str
+    options: dict[str, Any]
+    ending: dict[str, Any]  # The further options that stop where a backbone does.
+    preprocessing: str
+    assumptions: str
 
 
 def create_model(
     name: str, pretrained: bool = False, *, preprocessing: str | None = None, **options: Any
 ) -> Net:
-    """One of `list_models()` in training mode, with slim's initial values or Google's weights.
+    """Builds one of the zoo's nets, in training mode.
 
-    `options` are `num_classes`, `image_size`, `in_channels`, `final_endpoint`, and those that
-    slim's function for this net has, under slim's names. A pretrained net gets a new head if
-    `num_classes` is not the release's.
+    Args:
+        name: One of `list_models()`.
+        pretrained: Whether to load Google's weights, in place of slim's initial values. The head
+            is replaced if `num_classes` is not the release's.
+        preprocessing: The pipeline behind `model.transform`, if not the net's usual one.
+        **options: `num_classes`, `image_size`, `in_channels`, `final_endpoint`, and those that
+            slim's function for this net has, under slim's names.
     """
     if not pretrained:
         model = unfilled_model(canonical_name(name), preprocessing, options)
@@ -52,20 +70,39 @@ def load(
     exclude: Scopes = None,
     **options: Any,
 ) -> Net:
-    """The net in a TensorFlow checkpoint, a frozen graph, a `.pt` or `.safetensors` file,
-    `hf:owner/name`, or Google's release of a net by its name.
+    """Loads a net, in eval mode. A backbone with no head comes back as a feature extractor.
 
-    It is returned in eval mode, and a backbone as a feature extractor. Every variable must be in
-    the file, except those in the scopes `exclude`, which get initial values. `weights` is `raw`,
-    `ema`, or `auto` for the moving averages if there are any. `options` are `create_model`'s.
+    Args:
+        path: A TensorFlow checkpoint, a frozen graph, a `.pt` or `.safetensors` file,
+            `hf:owner/name`, or a net's name for Google's release of it.
+        model_name: The net, where the variables do not show it.
+        weights: `raw`, `ema`, or `auto` for the moving averages if there are any.
+        preprocessing: The pipeline behind `model.transform`, if not the file's.
+        scope: Which net to take, if the file holds several.
+        exclude: Scopes that get initial values. Every other variable must be in the file.
+        **options: Those of `create_model`.
     """
-    return load_source(
-        open_source(path), model_name, weights, preprocessing, scope, exclude, **options
+    return load_weights(
+        open_weights(path), model_name, weights, preprocessing, scope, exclude, **options
     )
 
 
-def load_source(
-    source: Source,
+def load_as_set(settings: ModelSettings, **options: Any) -> Net:
+    """Loads the net that a command's flags describe."""
+    weights = open_weights(settings.ckpt or "").choosing(settings.weights)
+    return build_net(weights, config_as_set(weights, settings, **options))
+
+
+def config_as_set(
+    weights: Weights, s: ModelSettings, by_release: bool = True, **options: Any
+) -> ModelConfig:
+    """`infer_config`, with what a command's flags say."""
+    given = {"image_size": s.image_size, "in_channels": 1 if s.use_grayscale else None, **options}
+    return infer_config(weights, s.model_name, s.scope, s.preprocessing_name, given, by_release)
+
+
+def load_weights(
+    source: Weights,
     model_name: str | None = None,
     weights: str = "auto",
     preprocessing: str | None = None,
@@ -74,15 +111,20 @@ def load_source(
     **options: Any,
 ) -> Net:
     source = source.choosing(weights)
-    plan = plan_model(source, model_name, scope, preprocessing, options)
-    asked = {"num_classes", "final_endpoint"} & plan.options.keys() or exclude
+    config = infer_config(source, model_name, scope, preprocessing, options)
+    return build_net(source, config, exclude)
+
+
+def build_net(source: Weights, config: ModelConfig, exclude: Scopes = None) -> Net:
+    """Builds the net of `config`, and fills it from `source`."""
+    asked = {"num_classes", "final_endpoint"} & config.options.keys() or exclude
     model = unfilled_model(
-        plan.net, plan.preprocessing, plan.options | ({} if asked else plan.ending)
+        config.net, config.preprocessing, config.options | ({} if asked else config.ending)
     )
     variables = variables_of(model)
     if excluded := in_scopes(variables, exclude, f"{model.scope}/", "exclude"):
         model.reset_parameters()
-    matching = match(without(variables, excluded), source, plan.prefix)
+    matching = match(without(variables, excluded), source, config.prefix)
     matching.fill(
         model.name,
         "Check the net's options. final_endpoint stops before layers that the file lacks, and "
@@ -90,14 +132,14 @@ def load_source(
     )
     model.global_step = source.global_step
     if not any(v.path.startswith(ZOO[model.name].classifier) for v in excluded):
-        _name_classes(model, source.card)
+        _name_classes(model, source.metadata)
     log.info("Loaded %s from %s", summary(model), source.title)
-    if plan.ending and not asked:
+    if config.ending and not asked:
         log.warning(
             "The file has no head, so this gives the features at %s", model.end_point_names[-1]
         )
-    report_left_over(matching, plan.prefix)
-    log.info("%s", plan.assumptions)
+    report_left_over(matching, config.prefix)
+    log.info("%s", config.assumptions)
     return model.eval()
 
 
@@ -106,17 +148,20 @@ def report_left_over(matching: Matching, prefix: str, but: Sequence[str] = ()) -
     left = [name for name in matching.unused() if "/" in name and not name.startswith(known)]
     if isinstance(matching.source.arrays, FrozenGraph):  # Its shapes and axes are constants too.
         left = [name for name in left if name.endswith(("weights", "kernel", "biases", "bias"))]
-    scopes = (prefix * n.startswith(prefix) + n.removeprefix(prefix).split("/")[0] for n in left)
+    scopes = (re.match(f"({re.escape(prefix)})?[^/]*", name)[0] for name in left)  # type: ignore[index]
     if left:
         log.info(
             "Left in the file: %d variables under %s", len(left), listing(dict.fromkeys(scopes))
         )
 
 
-def _name_classes(model: Net, card: Card | None) -> None:
-    if card and model.num_classes:
-        fits = card.labels and len(card.labels) == model.num_classes
-        model.labels, model.labels_offset = card.labels if fits else None, card.labels_offset
+def _name_classes(model: Net, metadata: Metadata | None) -> None:
+    if metadata and model.num_classes:
+        fits = metadata.labels and len(metadata.labels) == model.num_classes
+        model.labels, model.labels_offset = (
+            metadata.labels if fits else None,
+            metadata.labels_offset,
+        )
 
 
 def summary(model: Net) -> str:
@@ -136,38 +181,29 @@ def unfilled_model(name: str, preprocessing: str | None, options: dict[str, Any]
 
 
 def default_preprocessing(name: str, channels: int) -> str:
-    """slim's, except that vgg's has no meaning without three colours."""
+    """slim's pipeline for a net, except that vgg's has no meaning without three colours."""
     usual = ZOO[name].preprocessing
     return "inception" if usual == "vgg" and channels != 3 else usual
 
 
-@dataclass(frozen=True)
-class Plan:
-    """How to build the net that a source fits."""
-
-    net: str
-    prefix: str
-    options: dict[str, Any]
-    ending: dict[str, Any]  # The further options that stop where a backbone does.
-    preprocessing: str
-    assumptions: str
-
-
-def plan_model(
-    source: Source,
+def infer_config(
+    source: Weights,
     model_name: str | None,
     scope: str | None,
     preprocessing: str | None,
     given: dict[str, Any],
-    as_slim: bool = False,
-) -> Plan:
-    """What the variables do not show comes from `given`, else the file's description, else the
-    release that it is, else slim's default."""
-    card = source.card or Card()
-    _check_card(card, source.title)
-    name = model_name or card.net
+    by_release: bool = True,
+) -> ModelConfig:
+    """Works out which net a file fits.
+
+    What the variables do not show comes from `given`, else the file's metadata, else the release
+    that it is, else slim's default.
+    """
+    metadata = source.metadata or Metadata()
+    _check_metadata(metadata, source.title)
+    name = model_name or metadata.net
     found = recognise(source, name and canonical_name(name), scope)
-    options = {**found.options, **(card.options if card.net == found.net else {})}
+    options = {**found.options, **(metadata.options if metadata.net == found.net else {})}
     given = {
         key: value for key, value in given.items() if value is not None or key == "num_classes"
     }
@@ -176,10 +212,10 @@ def plan_model(
             f"{source.title} was made with a custom {custom[0]}. Pass it to torchslim.load."
         )
     release = trained_with(found.net, options.get("num_classes"), source.arrays.path)
-    release_preprocessing, release_size = (None, None) if as_slim else release
+    release_preprocessing, release_size = release if by_release else (None, None)
     size, size_origin = _first_known(
         (given.get("image_size"), "as asked"),
-        (card.image_size, "stored with the weights"),
+        (metadata.image_size, "stored with the weights"),
         (found.options.get("image_size"), "judging by the variables' shapes"),
         (release_size, "the release's"),
         (ZOO[found.net].image_size, "slim's default"),
@@ -187,7 +223,7 @@ def plan_model(
     channels = (options | given).get("in_channels", ZOO[found.net].in_channels)
     preprocessing, origin = _first_known(
         (preprocessing, "as asked"),
-        (card.preprocessing, "stored with the weights"),
+        (metadata.preprocessing, "stored with the weights"),
         (release_preprocessing, "the release's"),
         (default_preprocessing(found.net, channels), "slim's default"),
     )
@@ -197,16 +233,20 @@ def plan_model(
             options["aux_kernel_size"] = kernel  # The file's, whatever size the images now have.
         options["image_size"] = size
     assumptions = f"Preprocessing: {preprocessing} ({origin}) at {size} pixels ({size_origin})"
-    return Plan(found.net, found.prefix, options | given, found.ending, preprocessing, assumptions)
+    return ModelConfig(
+        found.net, found.prefix, options | given, found.ending, preprocessing, assumptions
+    )
 
 
-def _check_card(card: Card, title: str) -> None:
+def _check_metadata(metadata: Metadata, title: str) -> None:
     try:
-        for options in (card.options, {"image_size": card.image_size}) if card.net else ():
-            check_options(canonical_name(card.net or ""), options)
-        pipeline_name(card.preprocessing or "inception")
+        if metadata.net:
+            net = canonical_name(metadata.net)
+            check_options(net, metadata.options)
+            check_options(net, {"image_size": metadata.image_size})
+        pipeline_name(metadata.preprocessing or "inception")
     except UsageError as error:
-        raise CheckpointError(f"The description of {title} is wrong. {error}") from None
+        raise CheckpointError(f"The metadata of {title} is wrong. {error}") from None
 
 
 def _first_known(*candidates: tuple[Any, str]) -> tuple[Any, str]:

@@ -5,7 +5,7 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import ml_dtypes
 import numpy as np
@@ -39,7 +39,7 @@ LEAVES: dict[str, dict[str, tuple[str, ...]]] = {
 
 
 @dataclass(frozen=True)
-class Layout:
+class TensorLayout:
     """A tensor is split into the axes `split`, put in `order`, and merged into `stored`."""
 
     split: tuple[int, ...]
@@ -47,7 +47,9 @@ class Layout:
     stored: tuple[int, ...]
 
     @classmethod
-    def of(cls, kind: str, attribute: str, shape: tuple[int, ...], groups: int = 1) -> "Layout":
+    def of(
+        cls, kind: str, attribute: str, shape: tuple[int, ...], groups: int = 1
+    ) -> "TensorLayout":
         order = tuple(range(len(shape)))
         if attribute == "weight" and kind == "depthwise":
             shape, order = (groups, shape[0] // groups, *shape[2:]), (*order[2:], 0, 1)
@@ -58,8 +60,8 @@ class Layout:
         return cls(shape, order, tuple(shape[axis] for axis in order))
 
     @classmethod
-    def after_flatten(cls, shape: tuple[int, ...], channels: int) -> "Layout":
-        """For a layer that reads a map flattened channel first; TensorFlow puts channels last."""
+    def after_flatten(cls, shape: tuple[int, ...], channels: int) -> "TensorLayout":
+        """The layout of a layer that reads a channel-first flatten. TensorFlow's is channel last."""
         split = (*shape[:-1], channels, shape[-1] // channels)
         return cls(split, tuple(reversed(range(len(split)))), shape[::-1])
 
@@ -74,22 +76,34 @@ class Layout:
 
 @dataclass(frozen=True)
 class Variable:
+    """One tensor of a module, with its name and its layout in TensorFlow."""
+
     key: str  # In the state dict.
     path: str  # Its layer's scope under the top one, with the closing slash.
     leaves: tuple[str, ...]
     tensor: Tensor
-    layout: Layout
+    layout: TensorLayout
 
     @property
     def name(self) -> str:
         return self.path + self.leaves[0]
 
+    @property
+    def top_layer(self) -> str:
+        """The child of the model that it lies in."""
+        return self.key.partition(".")[0]
+
     def accepts(self, shape: tuple[int, ...]) -> bool:
-        """A dense kernel can stand for a convolution that covers its input, and the reverse."""
+        """Whether a stored array fits. A dense kernel can stand for a convolution, and the reverse."""
         longer, shorter = sorted((shape, self.layout.stored), key=len, reverse=True)
         if (len(longer), len(shorter)) == (4, 2) and self.leaves[0] == "weights":
             return shorter == (math.prod(longer[:3]), longer[3])
         return longer == shorter
+
+    def as_in_state_dict(self) -> "Variable":
+        """The same tensor under PyTorch's name and layout, to be filled from a state dict."""
+        layout = TensorLayout.of("", "", tuple(self.tensor.shape))
+        return replace(self, leaves=(self.key.rpartition(".")[2],), layout=layout)
 
     def read(self) -> np.ndarray:
         return self.layout.to_tensorflow(self.tensor)
@@ -102,7 +116,10 @@ class Variable:
 
 
 def variables_of(module: nn.Module, flatten: Mapping[str, int] | None = None) -> list[Variable]:
-    """`flatten` gives the channel count for each layer that reads a channel-first flatten."""
+    """Lists a module's variables.
+
+    `flatten` gives the channel count for each layer that reads a channel-first flatten.
+    """
     found = []
     for key, tensor in module.state_dict(keep_vars=True).items():
         layer_name, _, attribute = key.rpartition(".")
@@ -110,16 +127,17 @@ def variables_of(module: nn.Module, flatten: Mapping[str, int] | None = None) ->
             continue
         layer, shape = module.get_submodule(layer_name), tuple(tensor.shape)
         kind = kind_of(layer)
-        layout = Layout.of(kind, attribute, shape, getattr(layer, "groups", 1))
+        layout = TensorLayout.of(kind, attribute, shape, getattr(layer, "groups", 1))
         if layer_name in (flatten or {}) and (kind, attribute) != ("kernel", "bias"):
-            layout = Layout.after_flatten(shape, (flatten or {})[layer_name])
-        path = layer_name.replace(".", "/") + "/" * bool(layer_name)
+            layout = TensorLayout.after_flatten(shape, (flatten or {})[layer_name])
+        path = layer_name.replace(".", "/") + "/" if layer_name else ""
         leaves = LEAVES.get(kind, {}).get(attribute, (attribute,))
         found.append(Variable(key, path, leaves, tensor, layout))
     return found
 
 
 def kind_of(layer: nn.Module) -> str:
+    """The layer's key in `LEAVES`, or nothing if its tensors keep their own names."""
     if isinstance(layer, SeparableConv2d):
         return "separable"
     if isinstance(layer, nn.Conv2d) and getattr(
@@ -127,20 +145,6 @@ def kind_of(layer: nn.Module) -> str:
     ):
         return "depthwise"
     return "kernel" if isinstance(layer, _KERNELS) else "norm" if isinstance(layer, _NORMS) else ""
-
-
-def as_slim_arrays(state: Mapping[str, Tensor]) -> dict[str, np.ndarray]:
-    """A zoo net's state dict under slim's names, as views. The keys show each layer's kind."""
-    arrays = {}
-    for key, tensor in state.items():
-        layer_name, _, attribute = key.rpartition(".")
-        kind = "depthwise" if layer_name.endswith("depthwise") and tensor.ndim == 4 else "kernel"
-        kind = "separable" if f"{layer_name}.depthwise_weight" in state else kind
-        kind = "norm" if f"{layer_name}.running_mean" in state else kind
-        leaf = LEAVES[kind].get(attribute, (attribute,))[0]
-        layout = Layout.of(kind, attribute, tuple(tensor.shape), len(tensor) if tensor.ndim else 1)
-        arrays[f"{layer_name.replace('.', '/')}/{leaf}".lstrip("/")] = layout.to_tensorflow(tensor)
-    return arrays
 
 
 def to_array(tensor: Tensor) -> np.ndarray:

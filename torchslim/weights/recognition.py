@@ -12,15 +12,14 @@ from torchslim.nets.net import AUX, Net
 from torchslim.nets.registry import ZOO
 from torchslim.weights.anchors import Anchor, find_anchors
 from torchslim.weights.filling import Matching, match
-from torchslim.weights.naming import variables_of
-from torchslim.weights.source import Source
+from torchslim.weights.naming import LEAVES, variables_of
+from torchslim.weights.source import Weights
 from torchslim.weights.strangers import refuse_folded_graph, unknown_net
 
 Options = dict[str, Any]
 
 _USUAL_SIZES = 224, 256, 192, 160, 128, 112, 96, 64, 48, 32, 28, 331, 384, 448, 512
-_AUX_KERNEL = re.compile(rf"{AUX}/Conv2d_2a[^/]*/weights")
-_KERNEL_LEAVES = "weights", "kernel", "depthwise_weights"
+_AUX_KERNEL = re.compile(rf"{AUX}/Conv2d_2a[^/]*(?=/weights?$)")
 
 
 class Recognised(NamedTuple):
@@ -32,7 +31,7 @@ class Recognised(NamedTuple):
     absent: int
 
 
-def recognise(source: Source, net: str | None = None, scope: str | None = None) -> Recognised:
+def recognise(source: Weights, net: str | None = None, scope: str | None = None) -> Recognised:
     anchors = find_anchors(source.variable_names(), net)
     if scope is not None:
         wanted = f"{scope.strip('/')}/".lstrip("/")
@@ -62,7 +61,7 @@ def _merit(candidate: Recognised) -> tuple[int, int]:
     return candidate.found, -candidate.absent
 
 
-def _examine(source: Source, anchor: Anchor, keep_name: bool) -> Recognised:
+def _examine(source: Weights, anchor: Anchor, keep_name: bool) -> Recognised:
     name, prefix = anchor
     architecture, defaults = ZOO[name], family_defaults(name)
     own = [each[len(prefix) :] for each in source.variable_names() if each.startswith(prefix)]
@@ -77,7 +76,8 @@ def _examine(source: Source, anchor: Anchor, keep_name: bool) -> Recognised:
         widths = _widths(trial({"depth_multiplier": 1.0}), defaults)
         extra, matching = _best(matching, trial, widths if not architecture.options else ())
         options |= extra
-    aux_kernel = next((source.shape(prefix + n) for n in own if _AUX_KERNEL.fullmatch(n)), None)
+    aux_layers = filter(None, map(_AUX_KERNEL.match, own))
+    aux_kernel = next((source.kernel_shape(prefix + layer[0]) for layer in aux_layers), None)
     sized = any(v.tensor.ndim == 2 and AUX not in v.name for v, _ in matching.misshapen)
     sized |= bool(aux_kernel) and any(
         AUX in v.name for v, _ in matching.misshapen + matching.missing
@@ -92,35 +92,45 @@ def _examine(source: Source, anchor: Anchor, keep_name: bool) -> Recognised:
         )
         options |= extra
     ending = _ending(name, options, matching) if matching.missing else {}
-    for preset, each in ZOO.items() if not keep_name else ():
-        if (
-            each.scope == architecture.scope
-            and each.options
-            and each.options.items() <= options.items()
-        ):
-            name, options = preset, {k: v for k, v in options.items() if k not in each.options}
+    if not keep_name:
+        name, options = _as_preset(name, options)
     absent = len(matching.missing) + len(matching.misshapen)
     return Recognised(name, prefix, options, ending, len(matching.found), absent)
 
 
-def _stated_options(source: Source, anchor: Anchor, own: list[str], defaults: Options) -> Options:
+def _as_preset(name: str, options: Options) -> tuple[str, Options]:
+    """The zoo's own name for a net with these options, such as `mobilenet_v1_025`."""
+    for preset, each in ZOO.items():
+        if (
+            each.scope == ZOO[name].scope
+            and each.options
+            and each.options.items() <= options.items()
+        ):
+            return preset, {key: value for key, value in options.items() if key not in each.options}
+    return name, options
+
+
+def _stated_options(source: Weights, anchor: Anchor, own: list[str], defaults: Options) -> Options:
     """Those that one variable's shape, or its presence, gives away."""
     architecture = ZOO[anchor.net]
-
-    def kernel(layer: str) -> tuple[int, ...]:
-        shapes = (source.shape(f"{anchor.prefix}{layer}/{leaf}") for leaf in _KERNEL_LEAVES)
-        return next(filter(None, shapes), ())
-
     options: Options = {}
-    if len(shape := kernel(architecture.stem)) == 4 and shape[2] != architecture.in_channels:
+    if (
+        len(shape := source.kernel_shape(anchor.prefix + architecture.stem)) == 4
+        and shape[2] != architecture.in_channels
+    ):
         options["in_channels"] = shape[2]
-    if shape := kernel(architecture.classifier):
+    if shape := source.kernel_shape(anchor.prefix + architecture.classifier):
         options["num_classes"] = shape[-1]
-    gammas, norms = (sum(n.endswith(leaf) for n in own) for leaf in ("/gamma", "/moving_mean"))
+
+    def layers_with(kind: str, attribute: str) -> set[str]:
+        leaf = attribute if source.is_state_dict else LEAVES[kind][attribute][0]
+        return {name.rpartition("/")[0] for name in own if name.endswith(f"/{leaf}")}
+
+    norms = layers_with("norm", "running_mean")
     traces = {
         "create_aux_logits": any(each.startswith(f"{AUX}/") for each in own),
-        "batch_norm_scale": 2 * gammas > norms,
-        "use_separable_conv": f"{architecture.stem}/depthwise_weights" in own,
+        "batch_norm_scale": 2 * len(norms & layers_with("norm", "weight")) > len(norms),
+        "use_separable_conv": architecture.stem in layers_with("separable", "depthwise_weight"),
     }
     return options | {
         key: value for key, value in traces.items() if defaults.get(key, value) != value
@@ -152,7 +162,7 @@ def _widths(at_full_width: Matching, defaults: Options) -> Iterator[Options]:
     pairs = [
         (variable.layout.stored[0], (at_full_width.source.shape(name) or (0,))[0])
         for variable, name in at_full_width.found + at_full_width.misshapen
-        if name.endswith("/moving_mean")
+        if variable.key.endswith("running_mean")
     ]
     if len(pairs) < 2:
         return
@@ -171,9 +181,8 @@ def _widths(at_full_width: Matching, defaults: Options) -> Iterator[Options]:
     multipliers += [round(typical, 3), round(float(ratios.max()), 3), float(ratios.max()) + 1e-9]
     floor = next(key for key in ("min_base_depth", "min_depth", "") if key in defaults or not key)
     modes: list[Options] = [{}]
-    modes += [{"finegrain_classification_mode": True}] * (
-        "finegrain_classification_mode" in defaults
-    )
+    if "finegrain_classification_mode" in defaults:
+        modes.append({"finegrain_classification_mode": True})
     for extra in [{}, {floor: int(stored.min())}] if floor else [{}]:
         for multiplier in dict.fromkeys(multipliers):
             yield from ({"depth_multiplier": multiplier, **mode, **extra} for mode in modes)
@@ -191,7 +200,7 @@ def _ending(name: str, options: Options, matching: Matching) -> Options:
         variables[count].path == variables[count - 1].path.removesuffix("BatchNorm/")
     ):
         return {}
-    if variables[count].key.split(".")[0] in net.head_names:
+    if variables[count].top_layer in net.head_names:
         return {"num_classes": 0}
     complete = (n for n in reversed(net.end_point_names) if net.keys_up_to(n) <= present)
     return {"final_endpoint": end_point} if (end_point := next(complete, None)) else {}

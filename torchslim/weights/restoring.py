@@ -11,7 +11,7 @@ from torchslim.weights.filling import Scopes, in_scopes, match, without
 from torchslim.weights.flatten import find_flattens
 from torchslim.weights.naming import Variable, variables_of
 from torchslim.weights.saving import unwrapped
-from torchslim.weights.source import Source, open_source
+from torchslim.weights.source import Weights, open_weights
 
 log = logging.getLogger(__name__)
 
@@ -29,28 +29,36 @@ def restore(
     input_shape: Sequence[int] | None = None,
     flatten: Mapping[str, int] | None = None,
 ) -> nn.Module:
-    """Fills `module`, whose layer `a.b` takes the variables of `<scope>/a/b`, and returns it.
+    """Fills a module of your own from a TensorFlow checkpoint, and returns it.
 
-    `scope` is found by itself if only one fits. `exclude` names layers to leave as they are.
-    `rename` maps the module's layer names to the file's, as a dict of prefixes or a function.
-    A dense layer that reads a flattened map is reordered; `input_shape` or `flatten` settles
-    that where running the module does not.
+    Args:
+        module: Its layer `a.b` takes the variables under `<scope>/a/b`.
+        path: The checkpoint.
+        scope: The file's top scope. It is found by itself if only one fits.
+        exclude: Layers to leave as they are.
+        rename: From the module's layer names to the file's: a dict of prefixes, or a function.
+        weights: `raw`, `ema`, or `auto` for the moving averages if there are any.
+        input_shape: (channels, height, width), to run the module and see how it flattens maps.
+        flatten: For each dense layer that reads a channel-first flatten, the map's channel count.
     """
-    source, inner = open_source(path).choosing(weights), unwrapped(module)
+    source, inner = open_weights(path).choosing(weights), unwrapped(module)
     if flatten is None:
         flatten = find_flattens(
-            inner, input_shape or (source.card.input_shape if source.card else None)
+            inner, input_shape or (source.metadata.input_shape if source.metadata else None)
         )
     variables = variables_of(inner, flatten)
     top = f"{(scope or getattr(inner, 'scope', '')).strip('/')}/".lstrip("/")
     variables = without(variables, in_scopes(variables, exclude, top, "exclude"))
     renamed = _renamer(rename)
+    if source.is_state_dict:
+        variables = [variable.as_in_state_dict() for variable in variables]
     if scope is None and variables:
         top = _only_prefix(source, variables, renamed)
     matching = match(variables, source, lambda name: top + renamed(name))
     # slim's batch norm has no gamma by default, which is the same as a gamma of one.
     found_layers = {variable.path for variable, _ in matching.found}
-    unit = [v for v, _ in matching.missing if v.leaves == ("gamma",) and v.path in found_layers]
+    gammas = {v.key for v in variables_of(inner) if v.leaves == ("gamma",)}
+    unit = [v for v, _ in matching.missing if v.key in gammas and v.path in found_layers]
     matching.missing = [pair for pair in matching.missing if without(pair[:1], unit)]
     matching.fill(type(inner).__name__, "Adjust scope, rename or exclude, or the module's layers.")
     for variable in unit:
@@ -80,7 +88,7 @@ def _renamed_layer(rename: Callable[[str], str], name: str) -> tuple[str, str]:
     return rename(layer.replace("/", ".")).replace(".", "/"), leaf
 
 
-def _only_prefix(source: Source, variables: list[Variable], renamed: Callable[[str], str]) -> str:
+def _only_prefix(source: Weights, variables: list[Variable], renamed: Callable[[str], str]) -> str:
     endings = [f"/{renamed(variables[0].path + leaf)}" for leaf in variables[0].leaves]
     prefixes = {
         f"/{name}".removesuffix(ending[1:])[1:]

@@ -8,15 +8,15 @@ import numpy as np
 import torch
 from torch import nn
 
-from torchslim.data.preprocessing import Preprocessing
+from torchslim.data.transforms.preprocessing import Preprocessing
 from torchslim.errors import UsageError
 from torchslim.io import archive, state_file
 from torchslim.io.files import PathLike
 from torchslim.io.locate import prefix_of
 from torchslim.io.writing import write_bundle
 from torchslim.nets.net import AUX, Net, initialise
-from torchslim.weights.card import Card
 from torchslim.weights.flatten import find_flattens
+from torchslim.weights.metadata import Metadata
 from torchslim.weights.naming import Variable, variables_of
 from torchslim.weights.source import STATE_SUFFIXES
 from torchslim.weights.state_files import write_state_file
@@ -36,15 +36,23 @@ def save(
 ) -> Path:
     """Writes a TensorFlow V2 checkpoint, or by suffix a `.pt` or `.safetensors` state dict.
 
-    Returns the path to load it from. `input_shape` and `flatten` are as in `restore`.
+    Args:
+        model: A net of the zoo, or any module.
+        path: A prefix such as `out/model.ckpt`, a folder, or a state dict's file.
+        global_step: The step to store, if not the model's own.
+        input_shape: As in `restore`.
+        flatten: As in `restore`.
+
+    Returns:
+        The path to load it from.
     """
     model, target = unwrapped(model), destination(path)
-    card = card_of(model)
-    card.input_shape = list(input_shape) if input_shape else None
+    metadata = metadata_of(model)
+    metadata.input_shape = list(input_shape) if input_shape else None
     if global_step is not None:
-        card.global_step = global_step
+        metadata.global_step = global_step
     if target.suffix.lower() in STATE_SUFFIXES:
-        write_state_file(target, model.state_dict(), card)
+        write_state_file(target, model.state_dict(), metadata)
         return target
     flatten = find_flattens(model, input_shape) if flatten is None else flatten
     variables = variables_of(model, flatten)
@@ -52,15 +60,15 @@ def save(
         log.warning("slim's graph needs an auxiliary head, so the checkpoint gets an untrained one")
         variables += head
     gammas = (variable.tensor for variable in variables if variable.leaves == ("gamma",))
-    if card.options.get("batch_norm_scale") and any((gamma != 1).any() for gamma in gammas):
+    if metadata.options.get("batch_norm_scale") and any((gamma != 1).any() for gamma in gammas):
         log.warning("This net has gammas: build slim's graph with batch_norm_scale=True")
-    write_bundle(target, model_arrays(model, variables, card.global_step), card.to_json())
+    write_bundle(target, model_arrays(model, variables, metadata.global_step), metadata.to_json())
     state_file.announce(target)
     return target
 
 
 def destination(path: PathLike) -> Path:
-    """A folder means `model.ckpt` in it."""
+    """The path that `save` writes to. A folder means `model.ckpt` in it."""
     target = Path(path).expanduser()
     if target.is_dir() or str(path).endswith(("/", "\\")):
         return target / "model.ckpt"
@@ -83,14 +91,14 @@ def top_scope(model: nn.Module) -> str:
     return f"{model.scope}/" if isinstance(model, Net) else ""
 
 
-def card_of(model: nn.Module) -> Card:
+def metadata_of(model: nn.Module) -> Metadata:
     if not isinstance(model, Net):
-        return Card()
-    card = Card(model.name, dict(model.options), labels=model.labels)
-    card.labels_offset, card.global_step = model.labels_offset, model.global_step
+        return Metadata()
+    metadata = Metadata(model.name, dict(model.options), labels=model.labels)
+    metadata.labels_offset, metadata.global_step = model.labels_offset, model.global_step
     if isinstance(model.transform, Preprocessing):
-        card.preprocessing, card.image_size = model.transform.name, model.transform.size
-    return card
+        metadata.preprocessing, metadata.image_size = model.transform.name, model.transform.size
+    return metadata
 
 
 def model_arrays(
@@ -106,7 +114,7 @@ def model_arrays(
 
 
 def _absent_aux_head(model: Net) -> list[Variable]:
-    """The description keeps create_aux_logits=False, so torchslim never loads these back."""
+    """An untrained auxiliary head. The metadata says that there is none, so it is never loaded."""
     if model.options.get("create_aux_logits", True):
         return []
     whole = Net(model.name, **{**model.options, "create_aux_logits": True})

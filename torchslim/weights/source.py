@@ -1,4 +1,4 @@
-"""Any file of weights, opened as arrays under slim's names. TensorFlow's files need no torch."""
+"""Any file of weights, opened as named arrays. TensorFlow's files need no torch."""
 
 import logging
 from dataclasses import dataclass, replace
@@ -11,9 +11,9 @@ from torchslim.io import Checkpoint, read_checkpoint
 from torchslim.io.checkpoint import ArrayCheckpoint
 from torchslim.io.files import PathLike, reading
 from torchslim.io.frozen import FrozenGraph
-from torchslim.io.side_file import decode, read_side_file
+from torchslim.io.metadata_file import decode, read_metadata
 from torchslim.io.v2 import V2Checkpoint
-from torchslim.weights.card import Card
+from torchslim.weights.metadata import Metadata
 from torchslim.weights.releases import fetch_from_hub, fetch_release, net_named
 
 log = logging.getLogger(__name__)
@@ -26,10 +26,13 @@ HUB_PREFIX = "hf:"
 
 
 @dataclass(frozen=True)
-class Source:
+class Weights:
+    """An open file of weights, with its metadata if it has any."""
+
     title: str
     arrays: Checkpoint
-    card: Card | None = None
+    metadata: Metadata | None = None
+    is_state_dict: bool = False  # Then names end as PyTorch's do, and layouts are PyTorch's.
     imported: bool = False  # Whether another library wrote it.
     averaged: bool = False  # Whether a variable is read from its moving average, if it has one.
 
@@ -42,10 +45,10 @@ class Source:
         entry = self.arrays.entries.get("global_step")
         if entry and entry.shape in ((), (1,)) and entry.dtype.kind in "iuf":
             return int(np.nan_to_num(self.arrays["global_step"]).clip(0, 1e18).item())
-        return self.card.global_step if self.card else 0
+        return self.metadata.global_step if self.metadata else 0
 
     def variable_names(self) -> list[str]:
-        """Without slots. A variable that is stored only as its average counts."""
+        """The names of the model's variables, even those stored only as averages. No slots."""
         plain = dict.fromkeys(name.removesuffix(AVERAGE) for name in self.arrays)
         return [name for name in plain if slot_of(name) is None]
 
@@ -53,10 +56,20 @@ class Source:
         entry = self.arrays.entries.get(self.stored_name(name))
         return entry.shape if entry and entry.dtype != object else None
 
+    def kernel_shape(self, layer: str) -> tuple[int, ...]:
+        """The shape of a layer's first kernel, in TensorFlow's order; empty if it has none."""
+        if not self.is_state_dict:
+            leaves = "weights", "kernel", "depthwise_weights"
+            return next(filter(None, (self.shape(f"{layer}/{leaf}") for leaf in leaves)), ())
+        if shape := self.shape(f"{layer}/depthwise_weight"):
+            return *shape[2:], *shape[:2]
+        shape = self.shape(f"{layer}/weight") or ()
+        return *shape[2:], *shape[1::-1]
+
     def read(self, name: str) -> np.ndarray:
         return self.arrays[self.stored_name(name)]
 
-    def choosing(self, weights: str) -> "Source":
+    def choosing(self, weights: str) -> "Weights":
         """Applies the `--weights` rule, and says what it chose."""
         if weights not in WEIGHT_RULES:
             raise UsageError(f"weights cannot be {weights!r}. {suggestion(weights, WEIGHT_RULES)}")
@@ -78,12 +91,12 @@ def slot_of(name: str) -> str | None:
     return leaf if leaf in SLOTS and "/" in name else None
 
 
-def open_source(given: PathLike) -> Source:
+def open_weights(given: PathLike) -> Weights:
     with reading(given, CheckpointError):
         return _open(given)
 
 
-def _open(given: PathLike) -> Source:
+def _open(given: PathLike) -> Weights:
     if str(given).startswith(HUB_PREFIX):
         return _open_state_file(fetch_from_hub(str(given).removeprefix(HUB_PREFIX)), str(given))
     if net := net_named(given):
@@ -91,26 +104,25 @@ def _open(given: PathLike) -> Source:
     path = Path(given).expanduser()
     if path.suffix.lower() in STATE_SUFFIXES:
         return _open_state_file(path, str(given))
-    arrays, card = read_checkpoint(given), None
+    arrays, metadata = read_checkpoint(given), None
     if isinstance(arrays, V2Checkpoint):
-        content = read_side_file(arrays.path, arrays.fingerprint)
-        card = None if content is None else Card.from_json(content, arrays.path)
+        content = read_metadata(arrays.path, arrays.fingerprint)
+        metadata = None if content is None else Metadata.from_json(content, arrays.path)
     elif isinstance(arrays, FrozenGraph):
-        content = decode(arrays.description, path) if arrays.description else None
-        card = Card.from_json(content or {"image_size": arrays.image_size}, path)
-    return Source(str(arrays.path), arrays, card)
+        content = decode(arrays.metadata_text, path) if arrays.metadata_text else None
+        metadata = Metadata.from_json(content or {"image_size": arrays.image_size}, path)
+    return Weights(str(arrays.path), arrays, metadata)
 
 
-def _open_state_file(path: Path, title: str) -> Source:
+def _open_state_file(path: Path, title: str) -> Weights:
     from torchslim.weights import foreign, naming, state_files
 
-    state, card = state_files.read_state_file(path)
-    if imported := card is None and foreign.is_foreign(state):
-        state, card = foreign.adopt(state, title)
-    elif card is not None and card.net is None:
+    state, metadata = state_files.read_state_file(path)
+    if imported := metadata is None and foreign.is_foreign(state):
+        state, metadata = foreign.adopt(state, title)
+    elif metadata is not None and metadata.net is None:
         raise CheckpointError(
             f"{title} is the state dict of a module of your own. Use its load_state_dict."
         )
-    return Source(
-        title, ArrayCheckpoint(path, "state dict", naming.as_slim_arrays(state)), card, imported
-    )
+    arrays = {key.replace(".", "/"): naming.to_array(t.detach()) for key, t in state.items()}
+    return Weights(title, ArrayCheckpoint(path, "state dict", arrays), metadata, True, imported)

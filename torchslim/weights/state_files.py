@@ -1,4 +1,4 @@
-"""`.pt` and `.safetensors` files: plain state dicts, with our description and checksums beside."""
+"""`.pt` and `.safetensors` files: plain state dicts, with our metadata and checksums beside."""
 
 import pickle
 import zipfile
@@ -14,27 +14,27 @@ from torch import Tensor
 
 from torchslim import limits
 from torchslim.errors import CheckpointError
-from torchslim.io import side_file
+from torchslim.io import metadata_file
 from torchslim.io.cache import require_plausible
 from torchslim.io.crc import masked_crc
 from torchslim.io.files import atomic_write, not_a, opened, staged, sync
-from torchslim.weights.card import Card
+from torchslim.weights.metadata import Metadata
 
 _KEY = "torchslim"
 _FLOATS = torch.float64, torch.float32, torch.float16, torch.bfloat16
 _DTYPES = *_FLOATS, torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8, torch.bool
 
 
-def write_state_file(path: Path, state: Mapping[str, Tensor], card: Card) -> None:
+def write_state_file(path: Path, state: Mapping[str, Tensor], metadata: Metadata) -> None:
     tensors = OrderedDict((key, t.detach().cpu().contiguous()) for key, t in state.items())
-    description = side_file.encode({**card.to_json(), "checksums": _checksums(tensors)})
+    text = metadata_file.encode({**metadata.to_json(), "checksums": _checksums(tensors)})
     if path.suffix.lower() == ".safetensors":
         with staged(path) as partial:
-            save_safetensors(tensors, partial, {_KEY: description})
+            save_safetensors(tensors, partial, {_KEY: text})
         return
     # `load_state_dict` ignores unknown metadata, and `weights_only` loading keeps it.
-    metadata = {**getattr(state, "_metadata", {}), _KEY: {"description": description}}
-    tensors._metadata = metadata  # type: ignore[attr-defined]
+    attached = {**getattr(state, "_metadata", {}), _KEY: {"description": text}}
+    tensors._metadata = attached  # type: ignore[attr-defined]
     with atomic_write(path) as file:
         try:
             torch.save(tensors, file)
@@ -54,14 +54,14 @@ def save_safetensors(tensors: dict[str, Tensor], path: Path, metadata: dict[str,
     sync(path)
 
 
-def read_state_file(path: Path) -> tuple[dict[str, Tensor], Card | None]:
+def read_state_file(path: Path) -> tuple[dict[str, Tensor], Metadata | None]:
     with opened(path, CheckpointError):
         read = _read_safetensors if path.suffix.lower() == ".safetensors" else _read_pickle
-        state, description = read(path)
+        state, text = read(path)
     _check_structure(state, path)
-    if description is None:
+    if text is None:
         return state, None
-    content = side_file.decode(description, path)
+    content = metadata_file.decode(text, path)
     expected, actual = content.pop("checksums", {}), _checksums(state)
     for key in (expected := expected if isinstance(expected, dict) else {}) | actual:
         if expected.get(key) != actual.get(key):
@@ -69,7 +69,7 @@ def read_state_file(path: Path) -> tuple[dict[str, Tensor], Card | None]:
                 f"{path} is damaged: the checksum of {key} is wrong. Copy it again or, if you "
                 "changed it on purpose, save it as a plain dict."
             )
-    return state, Card.from_json(content, path)
+    return state, Metadata.from_json(content, path)
 
 
 def _check_structure(state: Mapping[str, Tensor], path: Path) -> None:
@@ -143,8 +143,8 @@ def _read_pickle(path: Path) -> tuple[dict[str, Tensor], str | None]:
     ):
         raise CheckpointError(f"{path} is not a state dict. Save model.state_dict() instead.")
     match getattr(state, "_metadata", None):
-        case {"torchslim": {"description": str(description)}}:
-            return state, description
+        case {"torchslim": {"description": str(text)}}:
+            return state, text
     return state, None
 
 

@@ -8,7 +8,7 @@ from torchslim.io.frozen import FrozenGraph
 from torchslim.nets.net import Net
 from torchslim.nets.registry import ZOO
 from torchslim.weights.naming import variables_of
-from torchslim.weights.source import Source
+from torchslim.weights.source import Weights
 
 _KINDS = {
     r"\.ATTRIBUTES/VARIABLE_VALUE": "a Keras or TensorFlow 2 object checkpoint",
@@ -18,7 +18,7 @@ _KINDS = {
 }
 
 
-def unknown_net(source: Source, net: str | None, scope: str | None) -> CheckpointError:
+def unknown_net(source: Weights, net: str | None, scope: str | None) -> CheckpointError:
     names = [name for name in source.variable_names() if name != "global_step"]
     kinds = (kind for mark, kind in _KINDS.items() if any(re.search(mark, name) for name in names))
     scopes = listing(dict.fromkeys(name.split("/")[0] for name in names))
@@ -35,19 +35,21 @@ def unknown_net(source: Source, net: str | None, scope: str | None) -> Checkpoin
 
 
 def _nearest(shapes: list[tuple[int, ...]]) -> str:
-    theirs = Counter(shape for shape in shapes if len(shape) == 4)
+    theirs = Counter(tuple(sorted(shape)) for shape in shapes if len(shape) == 4)
 
     def likeness(name: str) -> float:
         stored = (variable.layout.stored for variable in variables_of(Net(name)))
-        ours = Counter(shape for shape in stored if len(shape) == 4)
+        ours = Counter(tuple(sorted(shape)) for shape in stored if len(shape) == 4)
         return (ours & theirs).total() / (ours | theirs).total()
 
     share, name = max((likeness(name), name) for name in ZOO) if theirs else (0, "")
-    return f"The nearest net is {name}, with {share:.0%} of kernel shapes in common." * (share > 0)
+    if not share:
+        return ""
+    return f"The nearest net is {name}, with {share:.0%} of kernel shapes in common."
 
 
-def refuse_folded_graph(source: Source) -> None:
-    """Folding leaves the kernels' names but not their values, so they must not be loaded."""
+def refuse_folded_graph(source: Weights) -> None:
+    """Refuses a graph whose batch norms were folded: its kernels keep only their names."""
     if not isinstance(source.arrays, FrozenGraph):
         return
     names = list(source.arrays)

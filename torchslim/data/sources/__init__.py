@@ -3,11 +3,11 @@
 import logging
 from pathlib import Path
 
-from torchslim.data.shards import visible
 from torchslim.data.sources import annotations, binary, folders, lists
 from torchslim.data.sources.items import Item
 from torchslim.data.splits import UNSPLIT, WORDS, split_in
 from torchslim.errors import DataError, listing
+from torchslim.io.files import visible
 
 __all__ = ["Item", "is_listing", "read_items"]
 

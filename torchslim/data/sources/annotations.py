@@ -7,19 +7,18 @@ from xml.etree import ElementTree
 
 import yaml
 
-from torchslim.data.images import SUFFIXES
-from torchslim.data.shards import visible
 from torchslim.data.sources.items import Box, ImageFinder, Item
 from torchslim.data.splits import UNSPLIT
-from torchslim.data.tables import content_lines
+from torchslim.data.transforms.images import SUFFIXES
 from torchslim.errors import DataError
-from torchslim.io.files import opened, read_text
+from torchslim.io.files import opened, read_text, visible
+from torchslim.io.text_table import content_lines
 
 _DEEPEST_YAML = 16
 
 
 def read_voc_folder(folder: Path, entries: Sequence[Path]) -> list[Item]:
-    """XML files beside their images, or in `Annotations`, with splits from `ImageSets/Main`."""
+    """Reads XML files beside their images or in `Annotations`, split by `ImageSets/Main`."""
     for entry in list(entries):
         if entry.name.lower() == "annotations" and entry.is_dir():
             entries = [*entries, *visible(entry)]

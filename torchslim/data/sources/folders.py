@@ -5,8 +5,8 @@ import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from torchslim.data.images import SUFFIXES
 from torchslim.data.sources.items import Item
+from torchslim.data.transforms.images import SUFFIXES
 from torchslim.errors import DataError, listing
 
 log = logging.getLogger(__name__)

@@ -5,11 +5,11 @@ import re
 from pathlib import Path
 
 from torchslim import limits
-from torchslim.data.images import SUFFIXES
 from torchslim.data.sources.items import Box, ImageFinder, Item, Label
 from torchslim.data.splits import UNSPLIT, WORDS
-from torchslim.data.tables import Row, Table, read_table
+from torchslim.data.transforms.images import SUFFIXES
 from torchslim.errors import DataError, listing
+from torchslim.io.text_table import Row, TextTable, read_table
 
 _LABEL_HEADINGS = "label", "class", "classname", "labelname", "category", "target", "classid", "y"
 _EDGE_HEADINGS = ("xmin", "x1", "left"), ("ymin", "y1", "top")
@@ -43,7 +43,7 @@ def read_list(path: Path, label_column: str | None) -> list[Item]:
 class _Columns:
     """What each column holds, from the header if there is one and else from the first full row."""
 
-    def __init__(self, table: Table, label_column: str | None) -> None:
+    def __init__(self, table: TextTable, label_column: str | None) -> None:
         widths = [len(row) for _, row in table.rows]
         first = table.rows[widths.index(max(widths[:200]))][1]
         self._image = next((n for n, cell in enumerate(first) if _is_image(cell)), 0)

@@ -1,0 +1,1 @@
+"""Builds TFRecords from images."""

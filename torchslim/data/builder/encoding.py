@@ -1,0 +1,66 @@
+"""One image as a record with the keys of slim's converters, or of the Object Detection API."""
+
+import hashlib
+import io
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from PIL import Image
+
+from torchslim.data.builder.survey import Surveyed
+from torchslim.data.records import schema
+from torchslim.data.transforms import images
+from torchslim.io.example import serialize_example
+
+
+def encode_example(entry: Surveyed, names: Sequence[str] | None, max_side: int | None) -> bytes:
+    data, height, width = _stored_image(entry, max_side)
+    features: dict[str, tuple[Any, str]] = {
+        schema.IMAGE_KEY: (data, "byte"),
+        "image/format": ((images.format_of(data) or "").encode(), "byte"),
+        "image/height": (height, "int"),
+        "image/width": (width, "int"),
+    }
+    if entry.item.boxes is None:
+        features[schema.LABEL_KEY] = entry.item.label, "int"
+    else:
+        features |= _detection_features(entry, data, names)
+    return serialize_example(features)
+
+
+def _stored_image(entry: Surveyed, max_side: int | None) -> tuple[bytes, int, int]:
+    """JPEG and PNG stay as they are unless they must shrink. Anything else becomes PNG."""
+    pixels, data = entry.item.pixels, b""
+    scale = min((max_side or 1e9) / max(entry.height, entry.width), 1)
+    if pixels is None:
+        data = images.read_file(entry.item.name)
+        if images.format_of(data) and scale == 1:
+            return data, entry.height, entry.width
+        pixels = images.decode(data)
+    height, width = (max(round(side * scale), 1) for side in (entry.height, entry.width))
+    picture = images.to_pillow(pixels).resize((width, height), Image.Resampling.LANCZOS)
+    encoded = io.BytesIO()
+    picture.save(encoded, "JPEG" if images.format_of(data) == "jpg" else "PNG", quality=95)
+    return encoded.getvalue(), height, width
+
+
+def _detection_features(
+    entry: Surveyed, data: bytes, names: Sequence[str] | None
+) -> dict[str, tuple[Any, str]]:
+    boxes, file_name = entry.item.boxes or (), Path(entry.item.name).name.encode(errors="replace")
+    labels = [int(box.label) for box in boxes]
+    features: dict[str, tuple[Any, str]] = {
+        "image/format": (b"png" if images.format_of(data) == "png" else b"jpeg", "byte"),
+        "image/filename": (file_name, "byte"),
+        "image/source_id": (file_name, "byte"),
+        "image/key/sha256": (hashlib.sha256(data).hexdigest().encode(), "byte"),
+        schema.BOX_LABEL_KEY: (labels, "int"),
+        schema.BOX_TEXT_KEY: ([(names[n] if names else str(n)).encode() for n in labels], "byte"),
+    }
+    for edge, key in enumerate(schema.BOX_KEYS):
+        side = entry.height if edge % 2 else entry.width
+        features[key] = [box.edges[edge] / side for box in boxes], "float"
+    for flag in "occluded", "difficult", "truncated":
+        features[f"image/object/{flag}"] = [int(getattr(box, flag)) for box in boxes], "int"
+    return features

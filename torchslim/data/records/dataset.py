@@ -1,0 +1,106 @@
+"""Random access to TFRecord files."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from itertools import islice
+from pathlib import Path
+
+import numpy as np
+
+from torchslim.data.class_names import ids_by_key, name_key
+from torchslim.data.dataset import SKIP_HINT, WHOLE_IMAGE, ImageDataset, Sample
+from torchslim.data.records.index import IndexBuilder, RecordIndex, parse
+from torchslim.data.records.schema import RecordSchema, infer_schema
+from torchslim.errors import DataError, plural
+from torchslim.io.cache import cache_path, digest, stamp
+from torchslim.io.compression import plain_records
+from torchslim.io.example import Features
+from torchslim.io.files import opened
+from torchslim.io.records import BadRecord, read_record, scan_records
+from torchslim.settings.data import DataSettings
+
+_INDEX_VERSION = 3
+_SAMPLE_COUNT, _SAMPLE_BYTES = 128, 1 << 24
+
+
+class RecordDataset(ImageDataset):
+    """A dataset of TFRecord files. It holds none open, so it works in any worker process."""
+
+    def __init__(
+        self, files: Sequence[Path], split: str, options: DataSettings, labelled: bool = True
+    ) -> None:
+        self.files, self.split = list(files), split
+        self._plain = [plain_records(f.absolute(), options.skip_bad_records) for f in files]
+        self.features = self._infer_schema(options, labelled)
+        if options.crop_boxes and not self.features.has_boxes:
+            raise DataError(f"{files[0]} has no boxes to crop. Leave out --crop_boxes.")
+        self.is_detection = (
+            self.features.has_boxes and not self.features.label_key and not options.crop_boxes
+        )
+        self.layout = f"{plural(len(files), 'TFRecord file')}: {self.features}"
+        index = self._open_index(options)
+        self.rows, self.skipped = index.rows, index.skipped
+        self.names_in_records, self.box_counts = index.names, index.box_counts
+        self.labels_are_names = index.by_name
+
+    def renumber(self, names: Sequence[str]) -> list[str]:
+        """Gives labels that are names their ids in `names`. Returns it with any others added."""
+        own = [self.names_in_records[label] for label in range(len(self.names_in_records))]
+        ids = ids_by_key(names)
+        others = {name_key(name): name for name in own if name_key(name) not in ids}
+        ids |= {key: label for label, key in enumerate(others, len(names))}
+        self.rows["label"] = np.array([ids[name_key(name)] for name in own])[self.labels]
+        return [*names, *others.values()]
+
+    def _infer_schema(self, options: DataSettings, labelled: bool) -> RecordSchema:
+        samples: list[Features] = []
+        faults, size = [], 0
+        spread = self._plain[:: max(len(self._plain) // 4, 1)]
+        for file in [*spread, *self._plain]:  # Then the rest, in case those were empty.
+            if samples and (len(samples) >= _SAMPLE_COUNT or file not in spread):
+                break
+            records = scan_records(file, lambda n, fault: faults.append((n, file, fault)))  # noqa: B023
+            for _, _, payload in islice(records, _SAMPLE_COUNT // min(len(spread), 4)):
+                with suppress(BadRecord):  # The index names it.
+                    samples += filter(None, [parse(payload)])
+                if (size := size + len(payload)) > _SAMPLE_BYTES:
+                    break
+        if not samples and faults:
+            raise DataError("Cannot use record {} of {}: {}. Copy it again.".format(*faults[0]))
+        if not samples:
+            raise DataError(f"{self.files[0]} holds no tf.train.Example records.")
+        try:
+            return infer_schema(samples, options, labelled)
+        except BadRecord as fault:
+            raise DataError(
+                f"Cannot use a record of {self.files[0]}: {fault}. {SKIP_HINT}"
+            ) from None
+        except DataError as error:
+            raise DataError(f"{self.files[0]}: {error}") from None
+
+    def _open_index(self, options: DataSettings) -> RecordIndex:
+        how = self.features, options.crop_boxes, options.skip_bad_records
+        path = cache_path("indexes", _INDEX_VERSION, [str(file) for file in self._plain], how)
+        current = digest([stamp(file) for file in self._plain])
+        if index := RecordIndex.load(path, current):
+            return index
+        index = IndexBuilder(self.features, options).build(self.files, self._plain)
+        if options.skip_bad_records:
+            self.rows, self.skipped = index.rows, index.skipped
+            self.drop_bad_items()
+            index.rows = self.rows
+        index.save(path, current)
+        return index
+
+    def _read(self, row: np.void) -> Sample:
+        path = self._plain[row["file"]]
+        with opened(path, DataError) as file:
+            size = file.seek(0, 2)
+            file.seek(row["offset"])
+            payload = read_record(file, size)
+        return self.features.sample(parse(payload))
+
+    def origin(self, index: int) -> str:
+        row = self.rows[index]
+        place = f"record {row['record']} of {self.files[row['file']]}"
+        return place if row["box"] == WHOLE_IMAGE else f"box {row['box']} in {place}"

@@ -1,0 +1,129 @@
+"""Where every record starts and what its label is, built in one pass and kept in the cache."""
+
+import json
+import logging
+import zipfile
+from array import array
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from google.protobuf.message import DecodeError
+from tqdm import tqdm
+
+from torchslim.data.dataset import NO_LABEL, ROW, SKIP_HINT, WHOLE_IMAGE
+from torchslim.data.records import schema as keys
+from torchslim.data.records.labels import resolve_bytes, stored_label
+from torchslim.data.records.schema import RecordSchema, boxes_of
+from torchslim.errors import DataError, TorchslimError
+from torchslim.io.example import Features, parse_example, texts_of, values_of
+from torchslim.io.files import atomic_write
+from torchslim.io.records import BadRecord, scan_records
+from torchslim.settings.data import DataSettings
+
+log = logging.getLogger(__name__)
+
+
+@dataclass
+class RecordIndex:
+    rows: np.ndarray
+    names: dict[int, str]  # The class names that the records themselves give.
+    skipped: list[str]
+    box_counts: Counter[int]
+    by_name: bool = False  # Whether the records hold names, so that the ids are only this index's.
+
+    def save(self, path: Path, stamp: str) -> None:
+        notes = json.dumps(
+            [stamp, [*self.names.items()], self.skipped, [*self.box_counts.items()], self.by_name]
+        )
+        try:
+            with atomic_write(path) as file:
+                np.savez(file, rows=self.rows, notes=notes)
+        except TorchslimError as error:
+            log.warning("The index will be built again next time. %s", error)
+
+    @classmethod
+    def load(cls, path: Path, stamp: str) -> "RecordIndex | None":
+        """Reads a stored index, unless it is absent, outdated or damaged."""
+        try:
+            with np.load(path) as stored:
+                stored_stamp, names, skipped, boxes, by_name = json.loads(str(stored["notes"]))
+                if stored_stamp == stamp:
+                    return cls(stored["rows"], dict(names), skipped, Counter(dict(boxes)), by_name)
+        except (OSError, ValueError, KeyError, EOFError, RuntimeError, zipfile.BadZipFile):
+            pass
+        return None
+
+
+def parse(payload: bytes) -> Features:
+    try:
+        return parse_example(payload)
+    except DecodeError as error:
+        raise BadRecord("it is not a tf.train.Example") from error
+
+
+class IndexBuilder:
+    def __init__(self, layout: RecordSchema, options: DataSettings) -> None:
+        self._layout, self._options = layout, options
+        self._columns = {"file": array("i"), "record": array("i"), "offset": array("q")}
+        self._columns |= {"box": array("i"), "label": array("i")}
+        self._byte_labels: dict[bytes, int] = {}
+        self._index = RecordIndex(np.zeros(0, ROW), {}, [], Counter())
+
+    def build(self, files: Sequence[Path], plain_files: Sequence[Path]) -> RecordIndex:
+        for number in tqdm(range(len(files)), "Indexing", leave=False, disable=None, delay=0.5):
+            self._scan(number, files[number], plain_files[number])
+        index = self._index
+        index.rows = np.empty(len(self._columns["file"]), ROW)
+        for name, column in self._columns.items():
+            index.rows[name] = column
+        if self._byte_labels:
+            labels, index.names = resolve_bytes([*self._byte_labels], self._layout.label_key or "")
+            index.by_name = bool(index.names)
+            index.rows["label"] = np.array(labels)[index.rows["label"]]
+        return index
+
+    def _scan(self, file_number: int, file: Path, plain_file: Path) -> None:
+        def on_bad(number: int, fault: BadRecord) -> None:
+            place = f"record {number} of {file}: {fault}"
+            if not self._options.skip_bad_records:
+                raise DataError(f"Cannot use {place}. {SKIP_HINT}") from fault
+            self._index.skipped.append(place)
+
+        add_file, add_record, add_offset, add_box, add_label = (
+            column.append for column in self._columns.values()
+        )
+        for number, offset, payload in scan_records(plain_file, on_bad):
+            try:
+                items = self._items(parse(payload))
+            except BadRecord as fault:
+                on_bad(number, fault)
+                continue
+            for box, label in items:
+                add_file(file_number)
+                add_record(number)
+                add_offset(offset)
+                add_box(box)
+                add_label(label)
+
+    def _items(self, features: Features) -> list[tuple[int, int]]:
+        """The box and the label of each item that a record gives."""
+        key, index = self._layout.label_key, self._index
+        if self._layout.has_boxes and (key is None or self._options.crop_boxes):
+            labels = boxes_of(features)[1].tolist()
+            for label, text in zip(labels, texts_of(features, keys.BOX_TEXT_KEY), strict=False):
+                index.names.setdefault(label, text)
+            index.box_counts.update(labels)
+            return [*enumerate(labels)] if self._options.crop_boxes else [(WHOLE_IMAGE, NO_LABEL)]
+        if key is None:
+            return [(WHOLE_IMAGE, NO_LABEL)]
+        stored = stored_label(values_of(features, key), key)
+        if self._columns["label"] and isinstance(stored, bytes) != bool(self._byte_labels):
+            raise BadRecord(f"{key} is a number in some records and text in others")
+        if isinstance(stored, bytes):
+            return [(WHOLE_IMAGE, self._byte_labels.setdefault(stored, len(self._byte_labels)))]
+        if stored not in index.names and (texts := texts_of(features, keys.TEXT_KEY)):
+            index.names[stored] = "".join(texts)
+        return [(WHOLE_IMAGE, stored)]

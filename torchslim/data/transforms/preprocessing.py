@@ -1,0 +1,187 @@
+"""slim's four preprocessing pipelines, and torchvision's for the weights that come from there.
+
+Their results do not depend on the number of threads, and so not on the number of loader workers.
+"""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from PIL import Image
+
+from torchslim.data.transforms import colour, crops, resize
+from torchslim.data.transforms.crops import Crop
+from torchslim.data.transforms.images import Picture, to_pixels
+from torchslim.errors import DataError, UsageError, suggestion
+from torchslim.nets.registry import ZOO, canonical_name
+
+_RANGES = {
+    "inception": "-1 to 1: pixel / 127.5 - 1",
+    "vgg": "-123.68 to 151.06: pixel - (123.68, 116.78, 103.94)",
+    "cifarnet": "about -3 to 3: each image scaled to mean 0 and variance 1",
+    "lenet": "-1 to 1: (pixel - 128) / 128",
+    "torchvision": "-2.12 to 2.64: (pixel / 255 - (0.485, 0.456, 0.406)) / (0.229, 0.224, 0.225)",
+}
+PIPELINES = tuple(_RANGES)
+VGG_MEANS = np.array([123.68, 116.78, 103.94], np.float32)[:, None, None]
+IMAGENET_MEANS = np.array([0.485, 0.456, 0.406])[:, None, None]
+IMAGENET_DEVIATIONS = np.array([0.229, 0.224, 0.225])[:, None, None]
+
+Rng = np.random.Generator | None  # None in evaluation.
+Boxes = np.ndarray | None
+
+COLOUR_STEPS = {
+    "B": (colour.brightness, -32 / 255, 32 / 255),
+    "S": (colour.saturation, 0.5, 1.5),
+    "H": (colour.hue, -0.2, 0.2),
+    "C": (colour.contrast, 0.5, 1.5),
+}
+_COLOUR_ORDERS = "BSHC", "SBCH", "CHBS", "HSCB"
+
+
+def pipeline_name(name: str) -> str:
+    """Resolves slim's `preprocessing_name`, which is a pipeline's name or a net's."""
+    if name.lower() in PIPELINES:
+        return name.lower()
+    try:
+        return ZOO[canonical_name(name)].preprocessing
+    except UsageError:
+        hint = suggestion(name, PIPELINES)
+        raise UsageError(f"There is no preprocessing named {name!r}. {hint}") from None
+
+
+@dataclass(frozen=True)
+class Preprocessing:
+    """Turns a path, encoded bytes, a PIL image or an array into a float tensor [C, size, size]."""
+
+    name: str
+    size: int
+    channels: int = 3  # 1 is slim's use_grayscale.
+    training: bool = False
+    fast_mode: bool = True  # False adds inception's hue, contrast and other resize methods.
+    use_boxes: bool = False  # Inception's training crops keep part of one of the image's boxes.
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "name", pipeline_name(self.name))
+        if self.name in ("vgg", "torchvision") and self.channels != 3:
+            raise UsageError(
+                f"{self.name} preprocessing subtracts three colour means, so it cannot make "
+                f"{self.channels}-channel images. Pass --preprocessing_name=inception."
+            )
+
+    @property
+    def shape(self) -> tuple[int, int, int]:
+        """The shape of the tensor that it makes."""
+        return self.channels, self.size, self.size
+
+    @property
+    def value_range(self) -> str:
+        """What the net's input holds, in words."""
+        return {1: "grey, ", 3: "RGB, "}.get(self.channels, "") + _RANGES[self.name]
+
+    def __call__(
+        self, image: Picture, boxes: np.ndarray | None = None, rng: Rng = None
+    ) -> torch.Tensor:
+        """Preprocesses one image. Training draws from `rng`, or from PyTorch's own generator."""
+        planes = self._planes(to_pixels(image))
+        if self.training and rng is None:
+            rng = np.random.default_rng(int(torch.randint(1 << 62, ())))
+        pipeline = getattr(self, f"_{self.name}")
+        planes = pipeline(planes, rng if self.training else None, boxes)
+        return torch.from_numpy(np.ascontiguousarray(planes, np.float32))
+
+    def choose_crop(self, height: int, width: int, rng: Rng, boxes: np.ndarray | None) -> Crop:
+        """Where the pipelines that resize cut an image: at random, or without `rng` centrally."""
+        if self.name == "vgg":
+            sides = np.array([height, width], np.float32)
+            rows, columns = map(int, np.rint(sides * (self.shorter_side(rng) / sides.min())))
+            keep = crops.square(rows, columns, self.size, rng)
+            return Crop(crops.whole(height, width), (rows, columns), keep, _flips(rng))
+        if rng is None:
+            region = crops.central_fraction(height, width, 0.875)
+        else:
+            region = crops.distorted_box(height, width, rng, boxes if self.use_boxes else None)
+        size = self.size, self.size
+        return Crop(region, size, crops.whole(*size), _flips(rng))
+
+    def check_channels(self, pixels: np.ndarray) -> None:
+        """Refuses pixels with other channels than the net's. Grey and colour both serve."""
+        channels = pixels.shape[2]
+        if channels != self.channels and {channels, self.channels} != {1, 3}:
+            raise DataError(
+                f"The image has {channels} channels, and the net takes {self.channels}. "
+                f"Use a net made with in_channels={channels}."
+            )
+
+    def shorter_side(self, rng: Rng) -> int:
+        """What vgg resizes to before it crops. slim has no answer for sizes above 256."""
+        least = 256 if self.size <= 256 else round(self.size * 256 / 224)
+        return least if rng is None else int(rng.integers(least, 2 * least + 1))
+
+    def _planes(self, pixels: np.ndarray) -> np.ndarray:
+        """Channel first, from 0 to 255. Colour is kept until the pipeline turns it grey."""
+        self.check_channels(pixels)
+        planes = pixels.transpose(2, 0, 1)
+        if planes.dtype != np.uint8:
+            planes = planes.astype(np.float32) * 255
+        return planes.repeat(3, 0) if len(planes) == 1 and self.channels == 3 else planes
+
+    def _greyed(self, planes: np.ndarray) -> np.ndarray:
+        return colour.grey(planes) if len(planes) != self.channels else planes
+
+    def _cropped(
+        self, planes: np.ndarray, rng: Rng, boxes: Boxes, method: resize.Method = resize.bilinear
+    ) -> np.ndarray:
+        region, size, keep, mirror = self.choose_crop(planes.shape[1], planes.shape[2], rng, boxes)
+        return resize.resize(planes[:, *region], size, method, keep, mirror)
+
+    def _inception(self, planes: np.ndarray, rng: Rng, boxes: Boxes) -> np.ndarray:
+        if rng is None:
+            return self._greyed(self._cropped(planes, rng, boxes)) * (2 / 255) - 1
+        method, steps = resize.METHODS[0], "BS"
+        if not self.fast_mode:
+            method, steps = resize.METHODS[rng.integers(4)], _COLOUR_ORDERS[rng.integers(4)]
+        planes = self._cropped(planes, rng, boxes, method) / 255
+        for step in steps:
+            adjust, low, high = COLOUR_STEPS[step]
+            planes = adjust(planes, rng.uniform(low, high))
+        return self._greyed(planes.clip(0, 1)) * 2 - 1
+
+    def _vgg(self, planes: np.ndarray, rng: Rng, boxes: Boxes) -> np.ndarray:
+        return self._cropped(planes, rng, boxes) - VGG_MEANS
+
+    def _torchvision(self, planes: np.ndarray, rng: Rng, boxes: Boxes) -> np.ndarray:
+        from torchvision.transforms import functional  # Slow to import, and only needed here.
+
+        if rng is None:
+            picture = Image.fromarray(np.rint(planes).astype(np.uint8).transpose(1, 2, 0))
+            picture = functional.resize(picture, round(self.size * 256 / 224))
+            planes = np.asarray(functional.center_crop(picture, self.size)).transpose(2, 0, 1)
+        else:
+            planes = self._cropped(planes, rng, boxes)
+        return (planes / 255 - IMAGENET_MEANS) / IMAGENET_DEVIATIONS
+
+    def _cifarnet(self, planes: np.ndarray, rng: Rng, boxes: Boxes) -> np.ndarray:
+        planes = self._greyed(planes).astype(np.float32)
+        if rng is not None:
+            planes = np.pad(planes, [(0, 0), (4, 4), (4, 4)])
+        planes = self._crop_or_pad(planes, rng)[..., :: -1 if _flips(rng) else 1]
+        if rng is not None:
+            planes = colour.brightness(planes, rng.uniform(-63, 63))
+            planes = colour.contrast(planes, rng.uniform(0.2, 1.8))
+        return (planes - planes.mean()) / max(planes.std(), 1 / math.sqrt(planes.size))
+
+    def _lenet(self, planes: np.ndarray, rng: Rng, boxes: Boxes) -> np.ndarray:
+        return (self._crop_or_pad(self._greyed(planes), None).astype(np.float32) - 128) / 128
+
+    def _crop_or_pad(self, planes: np.ndarray, rng: Rng) -> np.ndarray:
+        missing = [max(self.size - side, 0) for side in planes.shape[1:]]
+        if any(missing):
+            planes = np.pad(planes, [(0, 0), *((n // 2, n - n // 2) for n in missing)])
+        rows, columns = crops.square(planes.shape[1], planes.shape[2], self.size, rng)
+        return planes[:, rows, columns]
+
+
+def _flips(rng: Rng) -> bool:
+    return rng is not None and rng.random() < 0.5

@@ -1,0 +1,1 @@
+"""Scoring and prediction, and the task that says what a model's outputs mean."""

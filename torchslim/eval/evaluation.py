@@ -1,0 +1,157 @@
+"""Scores a checkpoint or a module on a dataset."""
+
+import logging
+from contextlib import closing
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+from tqdm import tqdm
+
+from torchslim.data import Preprocessing
+from torchslim.data.adapter import AdaptedDataset, adapt_dataset
+from torchslim.data.labels import named_after
+from torchslim.data.loader import Loader, LoaderOptions
+from torchslim.data.open import DataSource
+from torchslim.data.sampling import ordered_draws
+from torchslim.errors import UsageError
+from torchslim.eval import reports
+from torchslim.eval.adapter import AdaptedModel, adapt_model
+from torchslim.eval.scores import Scores
+from torchslim.eval.task import Classification, CustomLoss, Loss, Task
+from torchslim.io.events import EventWriter
+from torchslim.io.files import PathLike
+from torchslim.io.locate import spare_inputs
+from torchslim.runtime.devices import device_of, explaining_memory, placed
+from torchslim.runtime.distributed import DistContext
+from torchslim.runtime.launch import launch
+from torchslim.runtime.precision import evaluating
+from torchslim.settings.data import DataSettings
+from torchslim.settings.eval import EvalSettings
+from torchslim.settings.options import paths_as_settings
+from torchslim.weights.loading import load_as_set
+
+log = logging.getLogger(__name__)
+
+
+def evaluate(
+    model: nn.Module | PathLike | None = None,
+    data: Any = None,
+    *,
+    loss: Loss | None = None,
+    settings: EvalSettings | None = None,
+    **flags: Any,
+) -> Scores:
+    """Scores a model on a dataset.
+
+    Args:
+        model: A module, or the path of a checkpoint.
+        data: A path, or any map-style dataset of (input, target).
+        loss: A function of (output, target), whose mean is reported too.
+        settings: The flags of `torchslim eval`, typed.
+        **flags: The same flags as keywords. They win over `settings`.
+    """
+    module, data = paths_as_settings(flags, ckpt=model, data=data)
+    settings = EvalSettings.from_keywords(settings, **flags)
+    for output in settings.predictions, settings.confusion_matrix:
+        spare_inputs(output, settings.data, settings.ckpt)
+    if (module is None) == (settings.ckpt is None):
+        raise UsageError("Give one thing to score: --ckpt, or from Python a model.")
+    if data is None and settings.data is None:
+        raise UsageError("Give the images to score with --data.")
+    if settings.moving_average_decay and settings.weights == "auto":
+        settings = replace(settings, weights="ema")
+    return launch(partial(_evaluate, module, data, loss, settings), settings)
+
+
+def score(network: nn.Module, task: Task, loader: Loader, batch_size: int, count: int) -> Scores:
+    """Runs `network` on the loader's first `count` items, and sums up how it did.
+
+    Each rank takes one stretch of them, so none is padded and none counts twice.
+    """
+    context = loader.options.context
+    start, stop = (count * n // context.world_size for n in (context.rank, context.rank + 1))
+    draws = list(ordered_draws(range(start, stop), batch_size))
+    bar = tqdm(
+        draws, "Scoring", unit="batch", leave=False, disable=None if context.is_chief else True
+    )
+    rows, loss_sum = [], 0.0
+    with evaluating(network), closing(loader.batches(draws)) as batches:
+        for drawn, (inputs, targets) in zip(bar, batches, strict=True):
+            outputs = network(inputs)
+            if task.reports_loss:
+                loss_sum += float(task.loss(outputs, targets)) * len(drawn)
+            if (outcomes := task.outcomes(outputs, targets)) is not None:
+                rows.append(outcomes)
+    # The one wait for the device.
+    shares = context.gather(([torch.cat(rows).cpu().numpy()] if rows else [], loss_sum))
+    parts = [part for arrays, _ in shares for part in arrays]
+    loss = sum(each for _, each in shares) / count if task.reports_loss else None
+    return task.scores(np.concatenate(parts or [np.zeros(0)]), count, loss, loader.dataset.split)
+
+
+def sample_inputs(
+    model: AdaptedModel, dataset: AdaptedDataset, preprocessing: Preprocessing | None
+) -> Any:
+    """A batch of two for the model, where it now is."""
+    context = DistContext(device_of(model.module))
+    options = LoaderOptions(context=context, layout=model.layout, workers=0)
+    with closing(Loader(dataset, preprocessing, options)) as loader:
+        return loader.load([(0, 0), (0, 1)])[0]
+
+
+def _evaluate(
+    module: nn.Module | None, data: Any, loss: Loss | None, s: EvalSettings, context: DistContext
+) -> Scores:
+    with context.taking_turns():
+        model = adapt_model(load_as_set(s) if module is None else module)
+        dataset = adapt_dataset(_open_split(s) if data is None else data)
+    preprocessing = model.preprocessing(s)
+    task: Task
+    if loss:
+        task = CustomLoss(loss, model.stated_classes, s.labels_offset)
+    else:
+        classes = model.classes(partial(sample_inputs, model, dataset, preprocessing))
+        task = Classification(named_after(dataset, classes, s.labels_offset), s.labels_offset)
+    options = LoaderOptions(context=context, layout=model.layout, workers=s.num_workers)
+    count = min(len(dataset), (s.max_num_batches or len(dataset)) * s.batch_size)
+    with (
+        explaining_memory("Lower --batch_size."),
+        model.placed(context.device),
+        placed(task, context.device),
+        closing(Loader(dataset, preprocessing, options, task.target_encoder(dataset))) as loader,
+    ):
+        scores = score(model.for_inference(count), task, loader, s.batch_size, count)
+    if context.is_chief:
+        _write_reports(scores, dataset, getattr(model.module, "global_step", 0), s)
+    return scores
+
+
+def _open_split(settings: EvalSettings) -> Any:
+    source = DataSource(settings.data or "", settings.group(DataSettings))
+    data = source.open(settings.dataset_split_name)
+    log.info(
+        "Scoring the %s split of %s: %d images (%s)", data.split, data.name, len(data), data.layout
+    )
+    return data
+
+
+def _write_reports(
+    scores: Scores, dataset: AdaptedDataset, step: int, settings: EvalSettings
+) -> None:
+    predictions, confusion = settings.predictions, settings.confusion_matrix
+    if settings.eval_dir:
+        folder = Path(settings.eval_dir).expanduser()
+        EventWriter(folder).scalars(step, scores.summaries())
+        predictions = predictions or str(folder / f"predictions-{step}.csv")
+        confusion = confusion or str(folder / f"confusion-{step}.png")
+    if predictions and len(scores.labels):
+        reports.write_predictions(Path(predictions).expanduser(), scores, dataset.origin)
+        log.info("Wrote %s", predictions)
+    if confusion and len(scores.labels):
+        reports.write_confusion(Path(confusion).expanduser(), scores)
+        log.info("Wrote %s", confusion)

@@ -1,0 +1,19 @@
+"""How the Triton kernels see a feature map: as a matrix with a row for each pixel."""
+
+from torch import Tensor
+
+
+def pixel_rows(x: Tensor) -> Tensor:
+    """[N * H * W, C]. It is a view where `x` is channels-last, or a channel slice of such a map."""
+    rows = x.permute(0, 2, 3, 1).reshape(-1, x.shape[1])
+    return rows if rows.stride(1) == 1 or rows.shape[1] == 1 else rows.contiguous()
+
+
+def new_map(like: Tensor, channels: int, height: int, width: int) -> Tensor:
+    """An empty channels-last map for as many images as `like` has."""
+    return like.new_empty(len(like), height, width, channels).permute(0, 3, 1, 2)
+
+
+def block_width(channels: int) -> int:
+    """The channels that one program takes."""
+    return 64 if channels % 64 == 0 else 32

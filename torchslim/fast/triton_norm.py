@@ -1,0 +1,183 @@
+# mypy: allow-untyped-defs
+# Triton reads a kernel's annotations itself, and knows only its own.
+"""Training-mode batch norm with its clamp, in Triton, on channels-last maps.
+
+Inputs, outputs and gradients may be channel slices of wider maps, so a block's branches are
+normalised straight into their joined output. Sums are added in a fixed order. In the kernels, a
+map has M rows of C channels, and a program takes tiles of BM by BC.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from torchslim.fast.rewriting import Pending
+from torchslim.fast.triton_maps import block_width, new_map, pixel_rows
+
+_TILE = 4096
+_MOST_PARTS = 512  # Partial sums for a channel.
+_PROGRAMS = 1056  # Eight for each of an H100's multiprocessors.
+_CHANNELS_TOTALLED = 8
+
+
+@triton.jit
+def _load_tile(pointer, stride, rows, columns, mask):
+    places = pointer + rows[:, None].to(tl.int64) * stride + columns[None, :]
+    return tl.load(places, mask, 0.0).to(tl.float32)
+
+
+@triton.jit
+def _normalise(x, stats, gamma, beta, columns, C):
+    """Returns x at mean 0 and variance 1, the norm's output, and that output's slope in x."""
+    inside = columns < C
+    mean, inverse = tl.load(stats + columns, inside, 0.0), tl.load(stats + C + columns, inside, 0.0)
+    scale, shift = tl.load(gamma + columns, inside, 0.0), tl.load(beta + columns, inside, 0.0)
+    standard = (x - mean[None, :]) * inverse[None, :]
+    return standard, standard * scale[None, :] + shift[None, :], inverse * scale
+
+
+@triton.jit(do_not_specialize=["M", "P"])
+def partial_sums(
+    x, x_stride, grad, grad_stride, stats, gamma, beta, low, high, parts, M, C, P,
+    BACKWARD: tl.constexpr, BM: tl.constexpr, BC: tl.constexpr,
+):  # fmt: skip
+    """Makes two sums for each channel, in P parts.
+
+    Forward, they are of d and d * d, where d is x less its first row, which keeps them precise.
+    Backward, they are of the gradient and of its product with the standardised x.
+    """
+    columns, part = tl.program_id(0) * BC + tl.arange(0, BC), tl.program_id(1)
+    first, second = tl.zeros((BM, BC), tl.float32), tl.zeros((BM, BC), tl.float32)
+    pivot = tl.load(x + columns, columns < C, 0.0).to(tl.float32)
+    for start in range(part * BM, M, P * BM):
+        rows = start + tl.arange(0, BM)
+        mask = (rows < M)[:, None] & (columns < C)[None, :]
+        values = _load_tile(x, x_stride, rows, columns, mask)
+        if BACKWARD:
+            factor, y, _ = _normalise(values, stats, gamma, beta, columns, C)
+            incoming = _load_tile(grad, grad_stride, rows, columns, mask)
+            term = tl.where((y > low) & (y < high), incoming, 0.0)
+        else:
+            term = tl.where(mask, values - pivot[None, :], 0.0)
+            factor = term
+        first += term
+        second += term * factor
+    tl.store(parts + part * 2 * C + columns, tl.sum(first, 0), columns < C)
+    tl.store(parts + part * 2 * C + C + columns, tl.sum(second, 0), columns < C)
+
+
+@triton.jit(do_not_specialize=["M", "P"])
+def total_sums(
+    x, parts, totals, running_mean, running_var, momentum, epsilon, M, C, P,
+    BACKWARD: tl.constexpr, BP: tl.constexpr, BC: tl.constexpr,
+):  # fmt: skip
+    """Adds up the parts. Forward, it makes the mean and 1 / deviation, and updates the layer's."""
+    columns, rows = tl.program_id(0) * BC + tl.arange(0, BC), tl.arange(0, BP)
+    inside = columns < C
+    mask = (rows < P)[:, None] & inside[None, :]
+    first = tl.sum(_load_tile(parts, 2 * C, rows, columns, mask), 0)
+    second = tl.sum(_load_tile(parts + C, 2 * C, rows, columns, mask), 0)
+    if not BACKWARD:
+        offset = first / M
+        variance = tl.maximum(second / M - offset * offset, 0.0)
+        first = offset + tl.load(x + columns, inside, 0.0).to(tl.float32)
+        second = 1 / tl.sqrt(variance + epsilon)
+        unbiased = variance * M / tl.maximum(M - 1, 1)
+        old = tl.load(running_mean + columns, inside)
+        tl.store(running_mean + columns, old + momentum * (first - old), inside)
+        old = tl.load(running_var + columns, inside)
+        tl.store(running_var + columns, old + momentum * (unbiased - old), inside)
+    tl.store(totals + columns, first, inside)
+    tl.store(totals + C + columns, second, inside)
+
+
+@triton.jit(do_not_specialize=["M"])
+def apply_sums(
+    x, x_stride, grad, grad_stride, out, out_stride, stats, gamma, beta, low, high, totals, M, C,
+    BACKWARD: tl.constexpr, BM: tl.constexpr, BC: tl.constexpr,
+):  # fmt: skip
+    """Writes the output, or backward the input's gradient."""
+    blocks = tl.cdiv(C, BC)
+    columns = tl.program_id(0) % blocks * BC + tl.arange(0, BC)
+    rows = tl.program_id(0) // blocks * BM + tl.arange(0, BM)
+    mask = (rows < M)[:, None] & (columns < C)[None, :]
+    values = _load_tile(x, x_stride, rows, columns, mask)
+    standard, y, slope = _normalise(values, stats, gamma, beta, columns, C)
+    if BACKWARD:
+        plain = tl.load(totals + columns, columns < C, 0.0) / M
+        weighted = tl.load(totals + C + columns, columns < C, 0.0) / M
+        incoming = _load_tile(grad, grad_stride, rows, columns, mask)
+        passed = tl.where((y > low) & (y < high), incoming, 0.0)
+        result = slope[None, :] * (passed - plain[None, :] - standard * weighted[None, :])
+    else:
+        result = tl.where(y < low, low, tl.where(y > high, high, y))  # A NaN stays one.
+    tl.store(out + rows[:, None].to(tl.int64) * out_stride + columns[None, :], result, mask)
+
+
+def _launch(part: Pending, out: Tensor, saved: tuple[Tensor, Tensor] | None = None) -> Tensor:
+    """Fills `out` with the output, and returns the batch's statistics.
+
+    Given those and the output's gradient as `saved`, it fills `out` with the input's gradient,
+    and returns beta's and gamma's.
+    """
+    norm: Any = part.norm
+    x, out, backward = pixel_rows(part.map), pixel_rows(out), saved is not None
+    rows, channels = x.shape
+    width = block_width(channels)
+    height, blocks = _TILE // width, triton.cdiv(channels, width)
+    count = max(min(triton.cdiv(rows, 2 * height), _MOST_PARTS, _PROGRAMS // blocks), 1)
+    parts = x.new_empty(count, 2, channels, dtype=torch.float32)
+    totals = x.new_empty(2, channels, dtype=torch.float32)
+    stats, grad = (saved[0], pixel_rows(saved[1])) if saved else (totals, x)
+    maps = x, x.stride(0), grad, grad.stride(0)
+    affine = stats, norm.unit if norm.weight is None else norm.weight, norm.bias, *part.bounds
+    running = norm.running_mean, norm.running_var, float(norm.momentum), norm.eps
+    partial_sums[blocks, count](
+        *maps, *affine, parts, rows, channels, count, backward, height // 2, width
+    )
+    total_sums[(triton.cdiv(channels, _CHANNELS_TOTALLED),)](
+        x, parts, totals, *running, rows, channels, count, backward, _MOST_PARTS, _CHANNELS_TOTALLED
+    )
+    apply_sums[(blocks * triton.cdiv(rows, height),)](
+        *maps, out, out.stride(0), *affine, totals, rows, channels, backward, height, width
+    )
+    return totals
+
+
+class _NormaliseAndJoin(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, recipes: list[tuple[Any, Any]], *tensors: Tensor) -> Tensor:
+        """`tensors` are the maps, and then the norms' parameters, so that those get gradients."""
+        maps = tensors[: len(recipes)]
+        ctx.recipes, ctx.widths, ctx.stats = recipes, [x.shape[1] for x in maps], []
+        joined = new_map(maps[0], sum(ctx.widths), *maps[0].shape[2:])
+        for x, (norm, bounds), out in zip(maps, recipes, joined.split(ctx.widths, 1), strict=True):
+            if norm is None:
+                out.copy_(x)
+            ctx.stats.append(norm and _launch(Pending(x, norm, bounds), out))
+        ctx.save_for_backward(*maps)
+        return joined
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        of_maps, of_parameters = [], []
+        columns = ctx.saved_tensors, ctx.recipes, ctx.stats, grad.split(ctx.widths, 1)
+        for x, (norm, bounds), stats, incoming in zip(*columns, strict=True):
+            if norm is None:
+                of_maps.append(incoming)
+                continue
+            of_maps.append(new_map(x, *x.shape[1:]))
+            beta, gamma = _launch(Pending(x, norm, bounds), of_maps[-1], (stats, incoming))
+            of_parameters += [beta] if norm.weight is None else [gamma, beta]
+        return None, *of_maps, *of_parameters
+
+
+def normalise_and_join(parts: Sequence[Pending]) -> Tensor:
+    """Normalises and clamps each map that has a norm, and joins all along the channels."""
+    parameters = [each for part in parts if part.norm for each in part.norm.parameters()]
+    recipes = [(part.norm, part.bounds) for part in parts]
+    return _NormaliseAndJoin.apply(recipes, *(part.map for part in parts), *parameters)

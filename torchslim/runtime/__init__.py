@@ -1,0 +1,1 @@
+"""Where a job runs: devices, precision, threads, processes and signals."""

@@ -1,0 +1,1 @@
+"""Typed settings, from which the commands make their flags. Nothing here imports torch."""

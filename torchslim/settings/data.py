@@ -1,0 +1,43 @@
+"""The settings for reading a dataset and for building one."""
+
+from dataclasses import dataclass
+
+from torchslim.settings.options import Settings, option
+
+
+@dataclass(frozen=True, kw_only=True)
+class DataSettings(Settings):
+    """Reading the data"""
+
+    dataset_name: str | None = option(None, "which dataset, if a folder holds several", rare=True)
+    image_key: str | None = option(None, "the feature that holds the image", rare=True)
+    label_key: str | None = option(None, "the feature or column that holds the label", rare=True)
+    image_shape: str | None = option(None, "of raw pixels: HEIGHT,WIDTH[,CHANNELS]", rare=True)
+    image_dtype: str | None = option(
+        None,
+        "of raw pixels",
+        choices=("uint8", "uint16", "int16", "int32", "int64", "float16", "float32", "float64"),
+        rare=True,
+    )
+    pixel_range: str | None = option(None, "black and white in raw pixels: LOW,HIGH", rare=True)
+    crop_boxes: bool = option(False, "take each box of a detection set as an image", rare=True)
+    skip_bad_records: bool = option(False, "leave out damaged records and images, and count them")
+
+
+@dataclass(frozen=True, kw_only=True)
+class BuildSettings(Settings):
+    """Building records"""
+
+    dataset_name: str | None = option(None, "starts each file's name (default: the source's)")
+    validation_fraction: float | None = option(
+        None,
+        "share to hold out (default: 0.1 if the source has no splits)",
+        at_least=0,
+        at_most=0.9,
+    )
+    seed: int = option(0, "decides the split and the order")
+    labels: str | None = option(None, "a labels.txt or label_map.pbtxt that pins the class ids")
+    label_key: str | None = option(None, "the column of a CSV that holds the label")
+    max_side: int | None = option(None, "shrink images whose longer side exceeds this", at_least=1)
+    num_shards: int | None = option(None, "per split (default: one per 100 MB)", at_least=1)
+    overwrite: bool = option(False, "replace records of the same name")

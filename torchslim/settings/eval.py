@@ -1,0 +1,46 @@
+"""The settings of `eval` and `predict`."""
+
+from dataclasses import dataclass
+
+from torchslim.settings.common import DeviceSettings, InputSettings, ModelSettings
+from torchslim.settings.data import DataSettings
+from torchslim.settings.options import Settings, fraction, option, rare
+
+
+@dataclass(frozen=True, kw_only=True)
+class ScoringSettings(Settings):
+    """Scoring"""
+
+    batch_size: int = option(32, "per clone", at_least=1)
+    max_num_batches: int | None = rare(None, "score only the first batches", at_least=1)
+    moving_average_decay: float | None = fraction(None, "any value above 0 means --weights=ema")
+    eval_dir: str | None = option(None, "write TensorBoard events and both reports here")
+    predictions: str | None = option(None, "write each image's prediction to this CSV file")
+    confusion_matrix: str | None = option(None, "write it to this .png or .csv file")
+
+
+@dataclass(frozen=True, kw_only=True)
+class EvalSettings(DataSettings, DeviceSettings, ScoringSettings, InputSettings, ModelSettings):
+    """The flags of `torchslim eval`, for `torchslim.evaluate`."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class PredictingSettings(Settings):
+    """Predicting"""
+
+    output: str | None = option(None, "a .csv, .json or .jsonl; for features, .npy or .safetensors")
+    overwrite: bool = option(False, "replace the output if it exists")
+    json: bool = option(False, "print one JSON object a line")
+    csv: bool = option(False, "print CSV")
+    end_point: str | None = option(None, "save the features there, such as PreLogits")
+    top_k: int = option(5, "classes an image", at_least=1)
+    labels: str | None = option(None, "a labels.txt (default: the checkpoint's, or ImageNet's)")
+    dataset_split_name: str | None = option(None, "only this split of a dataset")
+    batch_size: int = option(32, "images at a time", at_least=1)
+    num_workers: int | None = rare(None, "threads that decode", at_least=0)
+    clone_on_cpu: bool = option(False, "use the CPU even if there is a GPU")
+
+
+@dataclass(frozen=True, kw_only=True)
+class PredictSettings(DataSettings, PredictingSettings, ModelSettings):
+    pass

@@ -1,0 +1,171 @@
+"""Chooses the fastest form of the training step that gives the plain one's result."""
+
+import logging
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Protocol
+
+import torch
+from torch import Tensor
+from torch.utils import _pytree as pytree
+
+from torchslim.data.loader import Batch
+from torchslim.eval.adapter import AdaptedModel
+from torchslim.eval.task import Task
+from torchslim.fast import gpu_training
+from torchslim.fast.training import training_form
+from torchslim.runtime.capture import CapturedFunction, can_capture, runs_python_of_its_own
+from torchslim.runtime.distributed import DistContext
+from torchslim.settings.train import TrainSettings
+from torchslim.train.frozen import Network
+from torchslim.train.logger import CLONE_LOSS
+
+log = logging.getLogger(__name__)
+
+Metrics = dict[str, Tensor]
+Step = Callable[[list[Batch]], Metrics]
+
+# A fast step may differ from the plain one by this share of the plain one's size, and by this
+# many times what rounding the inputs another way does to the plain one.
+_SLACK, _NOISE_FACTOR = 0.05, 2
+
+
+class Steps(Protocol):
+    """What this file needs of the trainer."""
+
+    settings: TrainSettings
+    context: DistContext
+    model: AdaptedModel
+    task: Task
+    network: Network
+    dtype: torch.dtype | None
+
+    def set_schedule(self, learning_rate: float | None = None) -> float: ...
+    def train_step(self, batches: list[Batch], network: Network | None = None) -> Metrics: ...
+    def backward(self, batches: list[Batch], network: Network) -> Metrics: ...
+    def state_tensors(self) -> list[Tensor]: ...
+
+
+def fastest_step(trainer: Steps, batches: list[Batch], learning_rate: float) -> Step:
+    """Returns the function that makes each step. The trainer's state is left as it was.
+
+    On a GPU, each fast form in turn takes a step on `batches` beside the plain one.
+    """
+    s = trainer.settings
+    if not (s.switches.fast_forms or s.compile):
+        return trainer.train_step
+    if not can_capture(trainer.context.device):
+        network = trainer.network
+        if s.switches.fast_forms and trainer.model.rewritable:
+            network = network.rewritten(training_form)
+        return partial(trainer.train_step, network=_compiled(network) if s.compile else network)
+    captured = s.switches.fast_forms if s.cuda_graph is None else s.cuda_graph
+    if s.cuda_graph is None and runs_python_of_its_own(trainer.model.module, trainer.task):
+        log.info("Your own code runs on each step. If it has no state, --cuda_graph is faster")
+        captured = False
+    forms = list(_forms(trainer))
+    if not captured and forms[0][1] is trainer.network:
+        return trainer.train_step
+    comparison = _Comparison(trainer, batches, learning_rate)
+    for title, network in forms:
+        title = f"{title} in one CUDA graph" if captured else title
+        step, fault = comparison.attempt(network, captured)
+        if step:
+            log.info("Each step runs %s", title)
+            return step
+        log.warning("Not running %s: %s", title, fault)
+    log.warning("Going on with plain steps")
+    return trainer.train_step
+
+
+def _forms(trainer: Steps) -> Iterator[tuple[str, Network]]:
+    """The networks to try on a GPU, the fastest first."""
+    s, network = trainer.settings, trainer.network
+    if s.switches.fast_forms and trainer.model.rewritable:
+        if not s.compile and (kernels := gpu_training.triton_kernels()):
+            yield (
+                "fused Triton kernels",
+                network.rewritten(partial(gpu_training.fuse, kernels=kernels)),
+            )
+        network = network.rewritten(training_form)
+    yield (
+        ("the compiled net", _compiled(network)) if s.compile else ("PyTorch's operators", network)
+    )
+
+
+def _compiled(network: Network) -> Network:
+    twin = Network(network.trunk, network.rest)
+    twin.compile(dynamic=False)
+    return twin
+
+
+class _Comparison:
+    """Takes trial steps from one state, and puts that state back after each."""
+
+    def __init__(self, trainer: Steps, batches: list[Batch], learning_rate: float) -> None:
+        self._trainer, self._batches, self._learning_rate = trainer, batches, learning_rate
+        self._tensors = trainer.state_tensors()
+        self._saved = [tensor.detach().clone() for tensor in self._tensors]
+        self._expected = self._effect(trainer.train_step, batches)
+        # Deep nets magnify rounding, so the yardstick is the plain step's own sensitivity.
+        nudge = 1 + max(torch.finfo(trainer.dtype or torch.float16).eps, 1e-3)
+        nudged = [
+            ([_scaled(each, nudge) for each in inputs], targets) for inputs, targets in batches
+        ]
+        self._noise = self._distances(self._effect(trainer.train_step, nudged))
+
+    def attempt(self, network: Network, captured: bool) -> tuple[Step | None, str]:
+        """A step function with this network, or else why there is none. All ranks agree."""
+        trainer, fault = self._trainer, ""
+        step: Step = partial(trainer.train_step, network=network)
+        # Nothing in this block talks to other ranks, so one that fails cannot leave them waiting.
+        try:
+            warm_up = partial(trainer.backward, network=network)
+            if captured:
+                step = CapturedFunction(step, self._batches, warm_up)
+            else:
+                warm_up(self._batches)
+        except Exception as error:  # Compilers, drivers and users' modules raise anything.
+            fault = (str(error).strip() or type(error).__name__).splitlines()[0]
+        self._restore()
+        if trainer.context.any(bool(fault))[0]:
+            return None, fault or "it failed on another rank"
+        for what, distance in self._distances(self._effect(step, self._batches)).items():
+            if not distance <= _SLACK + _NOISE_FACTOR * self._noise[what]:
+                fault = f"it differs from the plain step by {distance:.0%} in the {what}"
+        if trainer.context.any(bool(fault))[0]:
+            return None, fault or "it disagreed on another rank"
+        return step, ""
+
+    def _effect(self, step: Step, batches: list[Batch]) -> dict[str, Tensor]:
+        """The loss of one step, and how it moves the weights and the rest of the state."""
+        self._trainer.set_schedule(self._learning_rate)  # A warm-up's first rate is zero.
+        effect = {"loss": step(batches)[CLONE_LOSS].clone()}
+        pairs = zip(self._tensors, self._saved, strict=True)
+        moves = {new: (new.detach().float() - old.float()).flatten() for new, old in pairs}
+        module = self._trainer.model.module
+        for what, tensors in ("weights", module.parameters()), ("statistics", module.buffers()):
+            if own := [moves[tensor] for tensor in tensors if tensor in moves]:
+                effect[what] = torch.cat(own)
+                # In 16 bits, rounding turns a move far more than it changes its length.
+                effect[f"lengths of the moves of the {what}"] = torch.stack([x.norm() for x in own])
+        self._restore()
+        return effect
+
+    def _distances(self, effect: dict[str, Tensor]) -> dict[str, float]:
+        return {
+            what: float((effect[what] - expected).norm() / expected.norm().clamp(min=1e-30))
+            for what, expected in self._expected.items()
+        }
+
+    @torch.no_grad()
+    def _restore(self) -> None:
+        for tensor, saved in zip(self._tensors, self._saved, strict=True):
+            tensor.copy_(saved)
+
+
+def _scaled(inputs: object, factor: float) -> object:
+    def scale(x: Tensor) -> Tensor:
+        return x * factor if x.is_floating_point() else x
+
+    return pytree.tree_map_only(Tensor, scale, inputs)

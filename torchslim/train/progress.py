@@ -1,0 +1,80 @@
+"""Where a run stands, and what has changed since it was saved."""
+
+import logging
+from dataclasses import asdict, dataclass, fields, replace
+from typing import Any
+
+from torch import Tensor
+
+from torchslim.data.adapter import AdaptedDataset
+from torchslim.data.torch_loader import seeded_item
+from torchslim.errors import CheckpointError, TrainingError
+from torchslim.io.crc import masked_crc
+from torchslim.io.dtypes import raw_bytes
+from torchslim.settings.train import LossSettings, OptimizerSettings, TrainSettings
+from torchslim.train.warm_start import InitialModel
+from torchslim.weights.naming import to_array
+from torchslim.weights.source import Weights
+
+log = logging.getLogger(__name__)
+
+_EPOCHS, _EPOCHS_FROM_SCRATCH = 5, 50
+_REMEMBERED = "trainable_scopes", "batch_size", "accumulate_steps", "seed", "strict_slim"
+
+
+@dataclass
+class Progress:
+    """What a run's checkpoints store about the run itself. The names are keys in those files."""
+
+    epochs: int  # How long the run is when no flag says.
+    flags: dict[str, Any]  # Those that shape the result, to say so if a resumed run has others.
+    data: list[int]  # Tells the dataset from another.
+    samples_seen: int = 0
+    statistics_since: int = 0  # The step from which batch norm's decay has been warming up.
+    new_scopes: list[str] | None = None  # The only ones trained, if that was our choice.
+
+
+def progress_of(
+    initial: InitialModel, resumed: Weights | None, data: AdaptedDataset, settings: TrainSettings
+) -> Progress:
+    """Starts a run's progress, or reads it from the checkpoint that it resumes."""
+    flags = asdict(settings.group(OptimizerSettings)) | asdict(settings.group(LossSettings))
+    flags |= {name: getattr(settings, name) for name in _REMEMBERED}
+    identity = fingerprint(data)
+    if resumed is None:
+        epochs = _EPOCHS if initial.pretrained else _EPOCHS_FROM_SCRATCH
+        new_scopes = initial.new_heads if settings.switches.new_heads_only else None
+        return Progress(epochs, flags, identity, new_scopes=new_scopes)
+    if not (resumed.metadata and resumed.metadata.run):  # slim wrote it: its statistics may lag.
+        seen = resumed.global_step * settings.batch_size * settings.num_clones
+        return Progress(seen // len(data) + _EPOCHS, flags, identity, seen, resumed.global_step)
+    if resumed.metadata.run.keys() != {each.name for each in fields(Progress)}:
+        raise CheckpointError(f"The run's progress in the metadata of {resumed.title} is damaged.")
+    stored = Progress(**resumed.metadata.run)
+    if stored.data != identity:
+        if settings.train_dir is None:
+            raise TrainingError(
+                f"{resumed.title} is a run on other data of the same name. Pass --train_dir: a "
+                "new folder to start anew, or that one to go on."
+            )
+        log.warning("The training data has changed since that step")
+    for name, value in flags.items():
+        if (before := stored.flags.get(name, value)) != value:
+            log.warning(
+                "--%s was %s in this run, and is now %s", name, _words(before), _words(value)
+            )
+    return replace(stored, flags=flags, data=identity)
+
+
+def _words(value: Any) -> str:
+    return "not set" if value is None else str(value)
+
+
+def fingerprint(data: AdaptedDataset) -> list[int]:
+    """The dataset's size and a checksum of its start: cheap, and enough to tell two apart."""
+    if data.images:
+        arrays = [data.images.labels, data.images.sample(0).pixels]
+    else:
+        first = seeded_item(data, None, seed=0, index=0, position=0)
+        arrays = [to_array(each.detach().cpu()) for each in first if isinstance(each, Tensor)]
+    return [len(data), masked_crc(*map(raw_bytes, arrays))]
