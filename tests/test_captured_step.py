@@ -6,6 +6,7 @@ in it, and refuses to read a tensor's value on the host.
 
 import logging
 from contextlib import ExitStack
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -36,15 +37,16 @@ def as_on_a_gpu(monkeypatch, caplog):
     """A context in which steps are traced and replayed. It gives the list of replays."""
     replays = []
 
-    def record(function, warm_up):
-        warm_up()
-        trace = torch.no_grad()(make_fx(function)())
-        return lambda: replays.append(trace) or trace()
+    def record(function, stream):
+        trace, results = torch.no_grad()(make_fx(function)()), {}
+        replay = lambda: replays.append(trace) or results.update(trace())  # noqa: E731
+        return SimpleNamespace(replay=replay, reset=lambda: None), results
 
     def enter():
         stack = ExitStack()
         patch = stack.enter_context(monkeypatch.context())
         patch.setattr(capture, "record", record)
+        patch.setattr(capture, "warm_up", lambda function: function())
         patch.setattr(fast_step, "can_capture", lambda _: True)
         return stack
 
@@ -174,3 +176,18 @@ def test_a_fast_form_that_fails_or_disagrees_is_dropped(
         assert "Each step runs PyTorch's operators in one CUDA graph" in caplog.text
         assert_identical(trained.checkpoint, fit(small_checkpoint, records, **flags).checkpoint)
     assert torchslim.load("tried").global_step == 2
+
+
+def test_a_layer_that_never_runs_is_not_decayed():
+    model = nn.Linear(192, 3)
+    model.spare = nn.Linear(2, 2)
+    images, labels = small_data().tensors
+    before = model.spare.weight.clone()
+    fit(
+        model,
+        TensorDataset(images.flatten(1), labels),
+        precision="fp16",
+        weight_decay=1,
+        **SCHEDULE,
+    )
+    assert torch.equal(model.spare.weight, before)

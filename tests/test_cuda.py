@@ -8,7 +8,9 @@ from test_captured_step import SCHEDULE, Branching, small_data, small_model
 
 import torchslim
 from torchslim.io import read_checkpoint
+from torchslim.nets.layers import AvgPool
 from torchslim.nets.net import Net
+from torchslim.nets.window import Window
 from torchslim.runtime.devices import placed
 from torchslim.runtime.precision import evaluating
 from torchslim.settings.train import OPTIMIZERS
@@ -94,3 +96,12 @@ def test_heads_train_on_a_frozen_trunk(small_checkpoint, records, cached, caplog
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two CUDA devices")
 def test_two_gpus(records):
     assert torchslim.fit(data=records, num_clones=2, **FLAGS).scores.accuracy > 0.85
+
+
+def test_a_padded_average_has_the_cpus_gradient_in_channels_last():
+    layer, inputs, grads = AvgPool(Window((3, 3))), torch.randn(2, 8, 9, 9), []
+    for device in "cpu", "cuda":
+        x = inputs.to(device, memory_format=torch.channels_last).requires_grad_()
+        layer(x).square().sum().backward()
+        grads.append(x.grad.cpu())
+    assert difference(*grads) < 1e-5

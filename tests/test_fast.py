@@ -159,7 +159,9 @@ def test_compile_compiles_once_and_gives_the_same_weights(records, monkeypatch):
         return graph.forward
 
     monkeypatch.setattr(
-        torch.nn.Module, "compile", lambda self, **how: compile_module(self, backend=backend, **how)
+        torch.nn.Module,
+        "compile",
+        lambda self, options, **how: compile_module(self, backend=backend, **how),
     )
     torch.compiler.reset()
     flags = {"model_name": "mobilenet_v1_025", "image_size": 32, "max_number_of_steps": 4}

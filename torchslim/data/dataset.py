@@ -183,7 +183,7 @@ class ImageDataset(torch.utils.data.Dataset):
 
 
 def in_threads(work: Callable[[int], Result], count: int, title: str) -> Iterator[Result]:
-    """Yields `work` of each number below `count`, in order, from threads and with a progress bar."""
+    """Yields `work` of each number below `count`, in order, from threads and under a bar."""
     workers = min(core_count(), 16)
     with ThreadPoolExecutor(workers) as pool:
         futures = (pool.submit(work, number) for number in range(count))

@@ -6,6 +6,7 @@ import pickle
 import random
 import shutil
 import signal
+import sys
 from collections.abc import Callable, Generator, Iterable
 from pathlib import Path
 from typing import Any
@@ -54,6 +55,7 @@ class TorchReader:
             batch_size=None,
             sampler=draws,
             num_workers=self._workers,
+            multiprocessing_context=_start_method() if self._workers else None,
             collate_fn=_unchanged,
             pin_memory=self._on_gpu,
             worker_init_fn=_start_worker,
@@ -119,12 +121,18 @@ def seeded_item(
     return transform(image) if transform and isinstance(image, Image.Image) else image, target
 
 
+def _start_method() -> str | None:
+    """How workers can start without running an unguarded script again; None if they cannot."""
+    if multiprocessing.parent_process():  # A clone, whose script has passed that test.
+        return "fork" if sys.platform == "linux" else "spawn"
+    chosen = multiprocessing.get_start_method(allow_none=True)
+    return "fork" if sys.platform == "linux" and chosen != "spawn" else None
+
+
 def _default_workers(cores: int, on_gpu: bool) -> int:
-    """None where a new process would run the user's script again. A CPU's net needs the cores."""
-    method = multiprocessing.get_start_method(True) or multiprocessing.get_all_start_methods()[0]
-    if method != "fork":
+    if _start_method() is None:
         return 0
-    return min(max(cores - 1, 1), 12) if on_gpu else min(cores // 4, 4)
+    return min(max(cores - 1, 1), 12) if on_gpu else min(cores // 4, 4)  # A CPU's net needs them.
 
 
 def _is_shared_memory_small() -> bool:

@@ -23,7 +23,7 @@ def difference(actual: np.ndarray, expected: np.ndarray) -> float:
 
 
 def generated_pixels(count: int, size: int, channels: int) -> list[np.ndarray]:
-    """Generates images that are smooth with some grain, as photos are, and each of another shape."""
+    """Generates images that are smooth with some grain, as photos are, each of another shape."""
     rng, pictures = np.random.default_rng(0), []
     for _ in range(count):
         shape = tuple(rng.integers(size, 2 * size, 2).tolist())

@@ -220,7 +220,12 @@ class AvgPool(Pool):
     """An average pool that leaves padding out of the divisor. timm and torchvision count it."""
 
     def forward(self, x: Tensor) -> Tensor:
-        return F.avg_pool2d(x, **self.geometry(x), count_include_pad=False)
+        geometry = self.geometry(x)
+        if x.is_cuda and x.requires_grad and any(geometry["padding"]):
+            # CUDA's channels-last gradient ignores the padding (pytorch/pytorch#188344).
+            y = F.avg_pool2d(x.contiguous(), **geometry, count_include_pad=False)
+            return y.contiguous(memory_format=torch.channels_last)
+        return F.avg_pool2d(x, **geometry, count_include_pad=False)
 
 
 class FinalPool(Layer):

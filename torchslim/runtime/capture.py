@@ -31,17 +31,13 @@ def runs_python_of_its_own(*modules: nn.Module) -> bool:
 
 
 class CapturedFunction:
-    """Calls `function` by replaying its recording. Its results are overwritten by the next call.
+    """Calls `function` by replaying its recording. Its results are overwritten by the next call."""
 
-    `warm_up` launches the same kernels beforehand, so that none is compiled or tuned in the graph.
-    """
-
-    def __init__(
-        self, function: Callable[[Any], Any], example: Any, warm_up: Callable[[Any], Any]
-    ) -> None:
+    def __init__(self, function: Callable[[Any], Any], example: Any, stream: Any) -> None:
+        """`stream` is the one that `warm_up` returned."""
         self._function, self._signature = function, _signature(example)
         self._inputs = pytree.tree_map_only(Tensor, Tensor.clone, example)
-        self._replay = record(lambda: function(self._inputs), lambda: warm_up(self._inputs))
+        self._graph, self._results = record(lambda: function(self._inputs), stream)
 
     def __call__(self, inputs: Any) -> Any:
         if _signature(inputs) != self._signature:  # A user's batches may vary in shape.
@@ -49,32 +45,39 @@ class CapturedFunction:
         for buffer, value in zip(*map(pytree.tree_leaves, (self._inputs, inputs)), strict=True):
             if isinstance(buffer, Tensor):
                 buffer.copy_(value)
-        return self._replay()
+        self._graph.replay()
+        return self._results
+
+    def close(self) -> None:
+        """Frees the graph. NCCL cannot shut down while one holds its operations."""
+        self._graph.reset()
 
 
-def record(function: Callable[[], Any], warm_up: Callable[[], Any]) -> Callable[[], Any]:
-    """Captures `function` without running it. Returns the function that runs the capture."""
-    stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
+def warm_up(function: Callable[[], Any]) -> Any:
+    """Runs `function` on a new stream, so that no kernel is compiled or tuned in a capture there.
+
+    It raises if `function` waits for the device: a capture that fails can leave CUDA unusable.
+    """
+    stream, mode = torch.cuda.Stream(), torch.cuda.get_sync_debug_mode()
     stream.wait_stream(torch.cuda.current_stream())
-    mode = torch.cuda.get_sync_debug_mode()
-    try:
-        with torch.cuda.stream(stream), warnings.catch_warnings(action="ignore"):
-            warm_up()
-            # A capture that fails can leave CUDA unusable, so a wait is made to fail here first.
+    with torch.cuda.stream(stream), warnings.catch_warnings(action="ignore"):
+        try:
+            function()
             torch.cuda.set_sync_debug_mode("error")
-            warm_up()
-    finally:
-        torch.cuda.set_sync_debug_mode(mode)
-        torch.cuda.current_stream().wait_stream(stream)
+            function()
+        finally:
+            torch.cuda.set_sync_debug_mode(mode)
+            stream.synchronize()
+    return stream
+
+
+def record(function: Callable[[], Any], stream: Any) -> tuple[Any, Any]:
+    """Captures `function` without running it. Returns the graph, and the results that it fills."""
+    graph = torch.cuda.CUDAGraph()
     # Loader threads may call CUDA meanwhile, which the default mode forbids.
-    with torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
-        results = function()
-
-    def replay() -> Any:
-        graph.replay()
-        return results
-
-    return replay
+    capturing = torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local")
+    with torch.cuda.stream(stream), capturing:  # The outer one is undone if the capture fails.
+        return graph, function()
 
 
 def _signature(inputs: Any) -> Any:

@@ -8,7 +8,6 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import asdict, replace
 from typing import Any, Self
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -72,7 +71,8 @@ class Checkpointer:
     def is_finite(self) -> bool:
         """Whether the trained variables and the statistics are. It waits for the device."""
         changing = (v for v in self._variables if v.tensor.requires_grad or "running_" in v.key)
-        return bool(torch.stack([v.tensor.detach().isfinite().all() for v in changing]).all())
+        largest = torch._foreach_norm([each.tensor.detach() for each in changing], torch.inf)
+        return bool(torch.stack(largest).isfinite().all())
 
     def save(self, step: int) -> None:
         """Copies the state to the host, and leaves laying it out and writing it to a thread."""
@@ -85,8 +85,10 @@ class Checkpointer:
             replace(variable, leaves=(variable.leaves[0] + suffix,), tensor=_on_host(tensor))
             for variable, suffix, tensor in (*named, *self._companions)
         ]
-        scalars = {name: to_array(_on_host(tensor)) for name, tensor in self._scalars.items()}
+        scalars = {name: _on_host(tensor) for name, tensor in self._scalars.items()}
         metadata = replace(self._setup.metadata, global_step=step, run=asdict(self._setup.progress))
+        if self._variables[0].tensor.is_cuda:  # The copies are only queued, so the thread waits.
+            self._submit(torch.cuda.current_stream().record_event().synchronize)
         self._submit(self._write, copies, scalars, metadata)
 
     def rank(self, step: int, scores: Scores | None) -> None:
@@ -125,11 +127,15 @@ class Checkpointer:
             self._pending.popleft().result()
 
     def _write(
-        self, copies: list[Variable], scalars: dict[str, np.ndarray], metadata: Metadata
+        self, copies: list[Variable], scalars: dict[str, Tensor], metadata: Metadata
     ) -> None:
         step, folder = metadata.global_step, self._setup.folder
         arrays = model_arrays(self._setup.model.module, copies, step)
-        folder.save(step, itertools.chain(arrays, scalars.items()), metadata)
+        folder.save(
+            step,
+            itertools.chain(arrays, ((name, to_array(each)) for name, each in scalars.items())),
+            metadata,
+        )
         log.info("Saved %s", folder.prefix(step))
 
     def _restore(self, weights: Weights, scope: str) -> None:
@@ -151,4 +157,4 @@ class Checkpointer:
 
 
 def _on_host(tensor: Tensor) -> Tensor:
-    return tensor.detach().to("cpu", copy=True)
+    return tensor.detach().to("cpu", non_blocking=tensor.is_cuda, copy=True)

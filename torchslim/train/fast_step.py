@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing, contextmanager
 from functools import partial
 from typing import Protocol
 
@@ -14,6 +15,7 @@ from torchslim.eval.adapter import AdaptedModel
 from torchslim.eval.task import Task
 from torchslim.fast import gpu_training
 from torchslim.fast.training import training_form
+from torchslim.runtime import capture
 from torchslim.runtime.capture import CapturedFunction, can_capture, runs_python_of_its_own
 from torchslim.runtime.distributed import DistContext
 from torchslim.settings.train import TrainSettings
@@ -39,10 +41,12 @@ class Steps(Protocol):
     task: Task
     network: Network
     dtype: torch.dtype | None
+    stack: ExitStack
 
     def set_schedule(self, learning_rate: float | None = None) -> float: ...
     def train_step(self, batches: list[Batch], network: Network | None = None) -> Metrics: ...
     def backward(self, batches: list[Batch], network: Network) -> Metrics: ...
+    def overflows(self, batch: Batch) -> bool: ...
     def state_tensors(self) -> list[Tensor]: ...
 
 
@@ -69,11 +73,13 @@ def fastest_step(trainer: Steps, batches: list[Batch], learning_rate: float) -> 
     comparison = _Comparison(trainer, batches, learning_rate)
     for title, network in forms:
         title = f"{title} in one CUDA graph" if captured else title
-        step, fault = comparison.attempt(network, captured)
-        if step:
+        try:
+            step = comparison.attempt(network, captured)
+        except _Rejected as fault:
+            log.warning("Not running %s: %s", title, fault)
+        else:
             log.info("Each step runs %s", title)
             return step
-        log.warning("Not running %s: %s", title, fault)
     log.warning("Going on with plain steps")
     return trainer.train_step
 
@@ -88,15 +94,20 @@ def _forms(trainer: Steps) -> Iterator[tuple[str, Network]]:
                 network.rewritten(partial(gpu_training.fuse, kernels=kernels)),
             )
         network = network.rewritten(training_form)
-    yield (
-        ("the compiled net", _compiled(network)) if s.compile else ("PyTorch's operators", network)
-    )
+    if s.compile:
+        yield "the compiled net", _compiled(network)
+    yield "PyTorch's operators", network
 
 
 def _compiled(network: Network) -> Network:
     twin = Network(network.trunk, network.rest)
-    twin.compile(dynamic=False)
+    # With its own random numbers, the compiler would drop other values than the plain step.
+    twin.compile(dynamic=False, options={"fallback_random": True})
     return twin
+
+
+class _Rejected(Exception):
+    """Why a fast form is not used."""
 
 
 class _Comparison:
@@ -104,8 +115,8 @@ class _Comparison:
 
     def __init__(self, trainer: Steps, batches: list[Batch], learning_rate: float) -> None:
         self._trainer, self._batches, self._learning_rate = trainer, batches, learning_rate
-        self._tensors = trainer.state_tensors()
-        self._saved = [tensor.detach().clone() for tensor in self._tensors]
+        # On the host, so that the trial takes no more of the device's memory than training does.
+        self._saved = {each: each.detach().to("cpu", copy=True) for each in trainer.state_tensors()}
         self._expected = self._effect(trainer.train_step, batches)
         # Deep nets magnify rounding, so the yardstick is the plain step's own sensitivity.
         nudge = 1 + max(torch.finfo(trainer.dtype or torch.float16).eps, 1e-3)
@@ -114,43 +125,54 @@ class _Comparison:
         ]
         self._noise = self._distances(self._effect(trainer.train_step, nudged))
 
-    def attempt(self, network: Network, captured: bool) -> tuple[Step | None, str]:
-        """A step function with this network, or else why there is none. All ranks agree."""
-        trainer, fault = self._trainer, ""
+    def attempt(self, network: Network, captured: bool) -> Step:
+        """Returns a step function with this network, or on every rank raises `_Rejected`."""
+        trainer, batches = self._trainer, self._batches
         step: Step = partial(trainer.train_step, network=network)
-        # Nothing in this block talks to other ranks, so one that fails cannot leave them waiting.
-        try:
-            warm_up = partial(trainer.backward, network=network)
+        backward = partial(trainer.backward, batches, network)
+        with ExitStack() as resources:
+            with self._agreeing():  # No collective runs yet, so none can be left waiting.
+                stream = capture.warm_up(backward) if captured else backward()
             if captured:
-                step = CapturedFunction(step, self._batches, warm_up)
-            else:
-                warm_up(self._batches)
+                with self._agreeing():
+                    step = resources.enter_context(closing(CapturedFunction(step, batches, stream)))
+            with self._agreeing():
+                for what, distance in self._distances(self._effect(step, batches)).items():
+                    if not distance <= _SLACK + _NOISE_FACTOR * self._noise[what]:
+                        raise _Rejected(
+                            f"it differs from the plain step by {distance:.0%} in the {what}"
+                        )
+                trainer.overflows(batches[-1])  # Each save runs this, beside the graph's memory.
+            trainer.stack.enter_context(resources.pop_all())
+        return step
+
+    @contextmanager
+    def _agreeing(self) -> Iterator[None]:
+        """Puts the state back after the block, and rejects on all ranks if it failed on any."""
+        fault = ""
+        try:
+            yield
         except Exception as error:  # Compilers, drivers and users' modules raise anything.
             fault = (str(error).strip() or type(error).__name__).splitlines()[0]
         self._restore()
-        if trainer.context.any(bool(fault))[0]:
-            return None, fault or "it failed on another rank"
-        for what, distance in self._distances(self._effect(step, self._batches)).items():
-            if not distance <= _SLACK + _NOISE_FACTOR * self._noise[what]:
-                fault = f"it differs from the plain step by {distance:.0%} in the {what}"
-        if trainer.context.any(bool(fault))[0]:
-            return None, fault or "it disagreed on another rank"
-        return step, ""
+        if self._trainer.context.any(bool(fault))[0]:
+            raise _Rejected(fault or "it failed on another rank")
 
     def _effect(self, step: Step, batches: list[Batch]) -> dict[str, Tensor]:
         """The loss of one step, and how it moves the weights and the rest of the state."""
         self._trainer.set_schedule(self._learning_rate)  # A warm-up's first rate is zero.
-        effect = {"loss": step(batches)[CLONE_LOSS].clone()}
-        pairs = zip(self._tensors, self._saved, strict=True)
-        moves = {new: (new.detach().float() - old.float()).flatten() for new, old in pairs}
+        effect = {"loss": step(batches)[CLONE_LOSS].to("cpu", copy=True)}
         module = self._trainer.model.module
         for what, tensors in ("weights", module.parameters()), ("statistics", module.buffers()):
-            if own := [moves[tensor] for tensor in tensors if tensor in moves]:
+            if own := [self._move_of(tensor) for tensor in tensors if tensor in self._saved]:
                 effect[what] = torch.cat(own)
                 # In 16 bits, rounding turns a move far more than it changes its length.
                 effect[f"lengths of the moves of the {what}"] = torch.stack([x.norm() for x in own])
         self._restore()
         return effect
+
+    def _move_of(self, tensor: Tensor) -> Tensor:
+        return (tensor.detach().cpu().float() - self._saved[tensor].float()).flatten()
 
     def _distances(self, effect: dict[str, Tensor]) -> dict[str, float]:
         return {
@@ -160,7 +182,7 @@ class _Comparison:
 
     @torch.no_grad()
     def _restore(self) -> None:
-        for tensor, saved in zip(self._tensors, self._saved, strict=True):
+        for tensor, saved in self._saved.items():
             tensor.copy_(saved)
 
 

@@ -47,7 +47,7 @@ class Trainer:
         self.setup, self.context, self.settings = setup, context, setup.settings
         self.model, self.task, self.progress = setup.model, setup.task, setup.progress
         s, switches, device = self.settings, self.settings.switches, context.device
-        module = self.model.module
+        module, self.stack = self.model.module, stack
 
         # The sizes of a step and of the run. As in slim, clones play no part in the schedule.
         replicas = s.replicas_to_aggregate if s.sync_replicas else 1
@@ -81,7 +81,7 @@ class Trainer:
         parameters = [parameter for parameter in module.parameters() if parameter.requires_grad]
         self.optimizer = recipe.make_optimizer(parameters, s)
         self.regularized = recipe.regularized(module)
-        self.gradients = Gradients(parameters, context, scaled=self.dtype == torch.float16)
+        self.gradients = Gradients(parameters, context, self.dtype == torch.float16, stack)
         controlled = module if switches.batch_norm_control else nn.Identity()
         self.batch_norms = BatchNormWarmup(controlled, live, stack)
         decay = s.moving_average_decay
@@ -214,13 +214,16 @@ class Trainer:
         self.logger.report_scores(self.step, scores)
         return scores
 
+    def overflows(self, batch: Batch) -> bool:
+        """Whether the outputs are NaN or infinite in eval mode, as finite weights can make them."""
+        with evaluating(self.model.module), autocast(self.context.device, self.dtype):
+            outputs = pytree.tree_leaves(self.network(*batch[0]))
+        return any(not (x < torch.inf).all() for x in outputs if isinstance(x, Tensor))
+
     def save(self, last_batch: Batch) -> None:
         """Starts writing a checkpoint in the background, unless the run has diverged."""
-        # Weights can be finite, yet so large that the outputs are not.
-        with evaluating(self.model.module), autocast(self.context.device, self.dtype):
-            outputs = pytree.tree_leaves(self.network(*last_batch[0]))
-        overflows = any(not (x < torch.inf).all() for x in outputs if isinstance(x, Tensor))
-        sound = not overflows and bool(self.loss_sum.isfinite()) and self.checkpointer.is_finite()
+        finite = bool(self.loss_sum.isfinite()) and self.checkpointer.is_finite()
+        sound = finite and not self.overflows(last_batch)
         if self.context.any(not sound)[0]:
             raise self._diverged()
         self.checkpointer.save(self.step)

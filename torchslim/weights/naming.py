@@ -61,7 +61,7 @@ class TensorLayout:
 
     @classmethod
     def after_flatten(cls, shape: tuple[int, ...], channels: int) -> "TensorLayout":
-        """The layout of a layer that reads a channel-first flatten. TensorFlow's is channel last."""
+        """The layout of a layer that reads a channel-first flatten. TensorFlow's has it last."""
         split = (*shape[:-1], channels, shape[-1] // channels)
         return cls(split, tuple(reversed(range(len(split)))), shape[::-1])
 
@@ -94,7 +94,7 @@ class Variable:
         return self.key.partition(".")[0]
 
     def accepts(self, shape: tuple[int, ...]) -> bool:
-        """Whether a stored array fits. A dense kernel can stand for a convolution, and the reverse."""
+        """Whether a stored array fits. Dense and convolution kernels stand for each other."""
         longer, shorter = sorted((shape, self.layout.stored), key=len, reverse=True)
         if (len(longer), len(shorter)) == (4, 2) and self.leaves[0] == "weights":
             return shorter == (math.prod(longer[:3]), longer[3])
