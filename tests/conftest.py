@@ -4,6 +4,7 @@ import os
 import threading
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from goldens import fill_synthetic
@@ -33,6 +34,7 @@ def own_folders(tmp_path, tmp_path_factory, monkeypatch):
     monkeypatch.setenv("TORCHSLIM_CACHE", str(tmp_path_factory.mktemp("cache")))
     monkeypatch.chdir(tmp_path)
     torch.manual_seed(0)
+    np.random.seed(0)
     yield
     for path in tmp_path.rglob("*"):  # The zoo's checkpoints add up to many gigabytes.
         if path.is_file() and path.stat().st_size > 10_000_000:

@@ -15,10 +15,11 @@ from helpers import picture, python
 from PIL import Image
 
 import torchslim
-from torchslim.data import Preprocessing, dataset, loader, open_dataset, torch_loader
+from torchslim.data import Preprocessing, loader, open_dataset, torch_loader
 from torchslim.data.adapter import adapt_dataset
 from torchslim.data.loader import Loader, LoaderOptions
 from torchslim.data.sampling import AUGMENTATION, shuffled_draws
+from torchslim.data.transforms import images
 from torchslim.runtime import resources
 from torchslim.runtime.distributed import DistContext
 
@@ -63,12 +64,12 @@ def epochs(data, count, **options):
     draws = shuffled_draws(len(data), 0, 0, 9, DistContext(torch.device("cpu")))
     with open_loader(data, Preprocessing("inception", 16, training=True), **options) as loading:
         stream = loading.batches(next(draws) for _ in range(count * len(data) // 9))
-        return torch.cat([images for images, _ in list(stream)])  # All alive at once.
+        return torch.cat([batch for batch, _ in list(stream)])  # All alive at once.
 
 
 def test_threads_and_the_cache_change_no_value_and_later_epochs_do_not_decode(records, monkeypatch):
-    data, decoded, decode = open_dataset(records), Counter(), dataset.decode
-    monkeypatch.setattr(dataset, "decode", lambda *a: decoded.update([a[0]]) or decode(*a))
+    data, decoded, decode = open_dataset(records), Counter(), images.decode
+    monkeypatch.setattr(images, "decode", lambda *a: decoded.update([a[0]]) or decode(*a))
     expected = epochs(data, 3, workers=0, reduced_decoding=True)
     assert set(decoded.values()) == {3}
     for workers, room, decodings in (0, 10**6, {1}), (0, 10 * 40 * 48 * 3, {1, 3}), (3, 0, {3}):

@@ -97,7 +97,7 @@ def test_matches_slim(name):
     expected, arrays = golden(name), golden_arrays(name) | {"global_step": np.int64(12)}
     renamed = {key.replace(ZOO[name].scope, "tower/Mine"): value for key, value in arrays.items()}
     torchslim.convert(reference.write_v2("source", renamed), "model.pt")
-    model = torchslim.load("model.pt", **no_dropout(name))
+    model = torchslim.load("model.pt", batch_norm_decay="slim", **no_dropout(name))
     assert (model.name, model.num_classes, model.training) == (name, 7, False)
     assert_identical(reference.read_all(torchslim.save(model, "back/model.ckpt")), arrays)
     assert stored_shapes(model) == expected["variables"]

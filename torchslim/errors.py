@@ -16,6 +16,10 @@ class DataError(TorchslimError):
     """A dataset, record or image is missing, damaged or ambiguous."""
 
 
+class LabelError(DataError):
+    """A split's images can be read, but their labels cannot."""
+
+
 class UsageError(TorchslimError, ValueError):
     """An argument, a flag or an input's shape is not valid."""
 

@@ -2,14 +2,15 @@
 
 import argparse
 import dataclasses
+import inspect
 import logging
 import re
 from collections.abc import Collection, Iterator, Sequence
-from pathlib import Path
 from typing import Any, NoReturn
 
+from torchslim.cli.flagfiles import read_flagfile
 from torchslim.errors import UsageError, suggestion
-from torchslim.io.files import read_text
+from torchslim.io.files import local_path
 from torchslim.settings.options import Settings, value_type
 
 log = logging.getLogger(__name__)
@@ -46,7 +47,7 @@ class Flags(argparse.ArgumentParser):
 
     def add_settings(self, kind: type[Settings], leave_out: Collection[str] = ()) -> None:
         for part in reversed(kind.__mro__):
-            own = vars(part).get("__annotations__", {}) if issubclass(part, Settings) else {}
+            own = inspect.get_annotations(part) if issubclass(part, Settings) else {}
             fields = [
                 f for f in dataclasses.fields(kind) if f.name in own and f.name not in leave_out
             ]
@@ -111,10 +112,7 @@ class Flags(argparse.ArgumentParser):
                 self.error(f"--{name} needs a value.")
             value = pending.pop(0) if value is None else value
             if name == "flagfile":
-                lines = map(str.strip, read_text(Path(value), UsageError).splitlines())
-                pending[:0] = [
-                    line for line in lines if line.startswith("-") and "flagfile" not in line
-                ]
+                yield from self._normalised(read_flagfile(local_path(value)))
             else:
                 yield f"--{self._names[name]}={value}"
 

@@ -3,11 +3,11 @@
 import math
 from collections import Counter
 from collections.abc import Sequence
-from pathlib import Path
 
 from torchslim.cli.flags import Flags
 from torchslim.cli.printing import show, show_facts, show_table
 from torchslim.errors import CheckpointError, listing
+from torchslim.io.files import local_path
 from torchslim.io.locate import looks_like_checkpoint
 from torchslim.nets.registry import ZOO
 from torchslim.settings.inspect import InspectSettings
@@ -25,7 +25,7 @@ def run(argv: Sequence[str]) -> None:
     is_weights = (
         net_named(path) or path.startswith(HUB_PREFIX) or path.lower().endswith(STATE_SUFFIXES)
     )
-    if is_weights or looks_like_checkpoint(Path(path).expanduser()):
+    if is_weights or looks_like_checkpoint(local_path(path)):
         _describe_checkpoint(open_weights(path), settings)
     else:
         from torchslim.cli.inspect_data import describe_dataset

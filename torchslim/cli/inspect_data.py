@@ -1,7 +1,5 @@
 """The half of `inspect` that describes datasets."""
 
-from pathlib import Path
-
 import numpy as np
 
 from torchslim.cli.printing import show, show_table
@@ -11,8 +9,9 @@ from torchslim.data.open import DataSource
 from torchslim.data.records.dataset import RecordDataset
 from torchslim.errors import DataError, listing, plural
 from torchslim.eval.sheets import contact_sheet
-from torchslim.io.files import atomic_write
+from torchslim.io.files import atomic_write, local_path
 from torchslim.io.locate import spare_inputs
+from torchslim.io.reports import note_written, require_replaceable
 from torchslim.nets.registry import ZOO, canonical_name
 from torchslim.settings.data import DataSettings
 from torchslim.settings.inspect import InspectSettings
@@ -41,12 +40,11 @@ def describe_dataset(path: str, settings: InspectSettings) -> None:
         show(f"\nAll {sum(map(len, datasets)):,} images are whole.")
     if settings.contact_sheet:
         first = next((each for each in datasets if each.split == "train"), datasets[0])
-        sheet, target = (
-            contact_sheet(first, settings.count, _view(first, settings)),
-            Path(settings.contact_sheet),
-        )
-        with atomic_write(target.expanduser()) as file:
+        sheet = contact_sheet(first, settings.count, _view(first, settings))
+        require_replaceable(target := local_path(settings.contact_sheet), settings.overwrite)
+        with atomic_write(target) as file:
             sheet.save(file, "JPEG" if target.suffix.lower() in (".jpg", ".jpeg") else "PNG")
+        note_written(target)
         show(f"\nWrote {target}")
 
 

@@ -7,7 +7,9 @@ from typing import Any
 from torchslim.cli.flags import Flags
 from torchslim.cli.printing import show, show_json
 from torchslim.errors import DataError, UsageError, listing, plural
+from torchslim.io.files import local_path
 from torchslim.io.locate import spare_inputs
+from torchslim.io.reports import note_written, require_replaceable
 from torchslim.notices import one_line
 from torchslim.settings.data import DataSettings
 from torchslim.settings.eval import PredictSettings
@@ -32,17 +34,19 @@ def run(argv: Sequence[str]) -> None:
     from torchslim.weights.loading import load_as_set
 
     model = load_as_set(s, final_endpoint=s.end_point)
-    datasets = every_image(paths, s.group(DataSettings), s.dataset_split_name)
+    known_range = getattr(model.transform, "pixel_range", None)
+    datasets = every_image(paths, s.group(DataSettings), s.dataset_split_name, known_range)
     if not (count := sum(map(len, datasets))):
         raise DataError("None of the images can be read.")
     if target:
         spare_inputs(target, s.ckpt, s.labels, *paths)
         spare_inputs(prediction_files.names_path(target), s.labels, *paths)
     if target and s.end_point:
+        require_replaceable(rows := prediction_files.names_path(target), s.overwrite)
         shape = prediction_files.write_features(
             target, prediction.outputs(model, datasets, s), count
         )
-        rows = prediction_files.names_path(target)
+        note_written(rows)
         show(f"Wrote {target}, shaped {list(shape)}; {rows} names its rows")
         return
     predictions = prediction.top_classes(model, datasets, s)
@@ -58,7 +62,7 @@ def run(argv: Sequence[str]) -> None:
 
 
 def _target(s: PredictSettings) -> Path | None:
-    target = Path(s.output).expanduser() if s.output else None
+    target = local_path(s.output) if s.output else None
     suffixes = _FOR_FEATURES if s.end_point else _FOR_CLASSES
     if (target or s.end_point) and (target or Path()).suffix.lower() not in suffixes:
         what = "--end_point saves features" if s.end_point else "Classes are written"

@@ -6,6 +6,8 @@ from collections.abc import Sequence
 from torchslim.cli.flags import Flags
 from torchslim.cli.printing import show
 from torchslim.errors import UsageError
+from torchslim.io.files import local_path
+from torchslim.io.locate import run_steps
 from torchslim.settings.train import TrainSettings
 
 
@@ -24,7 +26,8 @@ def run(argv: Sequence[str]) -> None:
     from torchslim.train.fit import fit
     from torchslim.train.trial import run_trial
 
-    trained = fit(**given) if settings.data else run_trial(**given)
+    resumes = settings.train_dir and run_steps(local_path(settings.train_dir))
+    trained = fit(**given) if settings.data or resumes else run_trial(**given)
     show(f"Checkpoint: {trained.checkpoint}")
     if trained.scores:
         show(f"Score: {trained.scores}")

@@ -1,27 +1,34 @@
 """Class names from the files that lie beside a dataset."""
 
 import json
+import logging
 import re
 import unicodedata
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
+from google.protobuf import text_format
 
 from torchslim import limits
-from torchslim.errors import DataError, listing
-from torchslim.io.files import not_a, read_text, visible
+from torchslim.errors import DataError, LabelError, listing
+from torchslim.io import protos
+from torchslim.io.committing import committed_entries
+from torchslim.io.files import not_a, read_text
 from torchslim.io.text_table import content_lines, plain, require_short
+
+log = logging.getLogger(__name__)
 
 BACKGROUND = "", "background", "dummy", "unused"
 
 _ID_FIRST = re.compile(r"\"?(\d{1,18})\"?(?:\s*[:,;|=\t]\s*|\s+)(.+)")
 _ID_LAST = re.compile(r"(.+?)\s*[:,;|=\t]\s*\"?(\d{1,18})\"?")
+_SPACED_ID = re.compile(r"(0|[1-9]\d{0,17}) +(.+)")
 _HEADING = re.compile(r"(class|label|category)?(s|es)?(name)?s?")
 
 
 def name_key(name: str) -> str:
-    """Equal for two spellings of one class. Single letters keep their case: it may be the class."""
+    """A key that is equal for two spellings of one class. Single letters keep their case."""
     name = unicodedata.normalize("NFKC", name.strip())
     return re.sub(r"[\s_]+", " ", name.casefold()) if len(name) > 1 else name
 
@@ -40,7 +47,7 @@ def as_list(names: Mapping[int, str]) -> list[str] | None:
 
 
 def read_labels_file(path: Path) -> dict[int, str] | list[str]:
-    """Names by id, or a list where the file has bare names."""
+    """Reads names by id, or a list where the file has bare names."""
     if path.suffix.lower() == ".pbtxt":
         return _read_label_map(path)
     lines = [(number, line.strip().rstrip(",;\t")) for number, line in content_lines(path)]
@@ -51,7 +58,7 @@ def read_labels_file(path: Path) -> dict[int, str] | list[str]:
     for pattern, id_group in (_ID_FIRST, 1), (_ID_LAST, 2):
         matches = [pattern.fullmatch(line) for _, line in lines]
         start = next((n for n, match in enumerate(matches) if match), len(lines))
-        if 2 * sum(map(bool, matches)) >= len(lines) > start and not _are_amounts(matches):
+        if 2 * sum(map(bool, matches)) >= len(lines) > start and not _may_be_names(matches):
             pairs = [m and (int(m[id_group]), _unquoted(m[3 - id_group])) for m in matches]
             return _numbered(path, zip(lines[start:], pairs[start:], strict=True))
     if len(lines) > 2:
@@ -62,9 +69,8 @@ def read_labels_file(path: Path) -> dict[int, str] | list[str]:
 
 
 def names_by_id(path: Path, first_id: int = 0) -> list[str]:
-    """Where nothing else says how bare names are numbered."""
-    names = read_labels_file(path)
-    return (as_list(names) or []) if isinstance(names, dict) else [""] * first_id + names
+    """Reads a labels file into a list by id. Bare names are numbered from `first_id`."""
+    return _by_id(read_labels_file(path), first_id)
 
 
 def names_beside(
@@ -73,44 +79,74 @@ def names_beside(
     labels: np.ndarray,
     in_records: Mapping[int, str],
     training_labels: Callable[[], np.ndarray],
+    other_key: bool = False,
 ) -> list[str] | None:
-    """`training_labels` is asked only where `labels` do not show how bare names are numbered."""
+    """Names a dataset's labels: from its records, and then from a file beside it that agrees.
+
+    `training_labels` is asked only where `labels` do not show how bare names are numbered. With
+    `other_key`, the user chose these labels, so a file must fit them exactly to be theirs.
+    """
+    own = {label: name for label, name in in_records.items() if label >= 0 and name}
+    path = None
     for folder in folders:
         if tfds_names := _tfds_names(folder, label_key or "label"):
             return tfds_names
-        files = {path.name.lower(): path for path in visible(folder)}
-        maps = [name for name in sorted(files) if name.endswith("label_map.pbtxt")]
-        path = files.get("labels.txt") if label_key or not maps else files[maps[0]]
-        if path:
-            if isinstance(names := read_labels_file(path), dict):
-                return _covering(as_list(names) or [], labels, path)
-            first = _first_id(names, labels, in_records)
-            first = _first_id(names, training_labels(), {}) if first is None else first
-            if first is None:
-                raise DataError(
-                    f"{path} has {len(names)} names, from {names[0]!r}, for labels from "
-                    f"{labels.min()} to {labels.max()}, so their numbering is unclear. Remove any "
-                    "title line, or write each line as ID:NAME."
-                )
-            return _covering([""] * first + names, labels, path)
-    return as_list({label: name for label, name in in_records.items() if label >= 0})
+        if path := labels_file_in(folder, prefer_map=label_key is None):
+            break
+    if path is None:
+        return as_list(own)
+    stated = read_labels_file(path)
+    if own:
+        for names in (_by_id(stated, first) for first in (0, 1)):
+            if all(n < len(names) and name_key(names[n]) == name_key(own[n]) for n in own):
+                return _covering(names, labels, path)
+        log.warning("Ignoring %s: the records name their classes otherwise", path)
+        return as_list(own)
+    if other_key and len(stated) != len(np.unique(training_labels())):
+        log.info("Ignoring %s: it names other classes than those in %s", path, label_key)
+        return None
+    if isinstance(stated, dict):
+        return _covering(_by_id(stated, 0), labels, path)
+    first = _first_id(stated, labels)
+    first = _first_id(stated, training_labels()) if first is None else first
+    if first is None:
+        raise LabelError(
+            f"{path} has {len(stated)} names, from {stated[0]!r}, for labels from "
+            f"{labels.min()} to {labels.max()}, so their numbering is unclear. Remove any "
+            "title line, or write each line as ID:NAME."
+        )
+    return _covering(_by_id(stated, first), labels, path)
+
+
+def labels_file_in(folder: Path, prefer_map: bool = False) -> Path | None:
+    """A folder's `labels.txt`, or for boxes its label map."""
+    files = {path.name.lower(): path for path in committed_entries(folder)}
+    maps = [files[name] for name in files if name.endswith(("label_map.pbtxt", "labelmap.pbtxt"))]
+    return maps[0] if maps and prefer_map else files.get("labels.txt")
+
+
+def _by_id(names: dict[int, str] | list[str], first: int) -> list[str]:
+    """Numbers bare names from `first`. If they start with just those numbers, those are ids."""
+    if isinstance(names, dict):
+        return as_list(names) or []
+    numbered = {int(m[1]): m[2] for name in names if (m := _SPACED_ID.fullmatch(name))}
+    if sorted(numbered) == list(range(first, first + len(names))):
+        return as_list(numbered) or []
+    return [""] * first + names
 
 
 def _covering(names: list[str], labels: np.ndarray, path: Path) -> list[str]:
-    """A label with no name means that the file is another dataset's, or is numbered otherwise."""
+    """Refuses a file that leaves a label unnamed: it is another set's, or numbered otherwise."""
     if unnamed := [n for n in np.unique(labels).tolist() if n >= len(names) or not names[n]]:
-        raise DataError(
+        raise LabelError(
             f"{path} has no name for the labels {listing(unnamed)}. Give it a line ID:NAME for "
             "each class, with the ids that the data uses."
         )
     return names
 
 
-def _first_id(names: list[str], labels: np.ndarray, in_records: Mapping[int, str]) -> int | None:
-    for first in 0, 1:
-        numbered = dict(enumerate(names, first))
-        if in_records and all(numbered.get(label) == name for label, name in in_records.items()):
-            return first
+def _first_id(names: list[str], labels: np.ndarray) -> int | None:
+    """The id of the first bare name, if the labels show it."""
     low, high = int(labels.min(initial=limits.CLASSES)), int(labels.max(initial=-1))
     if name_key(names[0]) in BACKGROUND or high < 0:
         return 0
@@ -119,12 +155,12 @@ def _first_id(names: list[str], labels: np.ndarray, in_records: Mapping[int, str
     return 1 if high >= len(names) else None
 
 
-def _are_amounts(matches: Sequence[re.Match[str] | None]) -> bool:
-    """`10 cents` is a name. With only a space after them, ids must count up without a gap."""
-    spaced = [m[0].split(" ")[0] for m in matches if m and re.match(r"\d{1,18} +[^\s:,;|=]", m[0])]
-    if len(spaced) < sum(map(bool, matches)):
+def _may_be_names(matches: Sequence[re.Match[str] | None]) -> bool:
+    """Whether only spaces follow the numbers, as in `10 cents`, and they are not ids from 0."""
+    lines = [match[0] for match in matches if match]
+    if not all(re.match(r"\d{1,18} +[^\s:,;|=]", line) for line in lines):
         return False
-    return sorted(map(int, spaced)) not in ([*range(n, n + len(spaced))] for n in (0, 1))
+    return {line.split(" ")[0] for line in lines} != set(map(str, range(len(lines))))
 
 
 def _is_heading(line: str) -> bool:
@@ -148,17 +184,20 @@ def _numbered(
 
 
 def _read_label_map(path: Path) -> dict[int, str]:
-    names = {}
-    for item in re.split(r"\bitem\s*:?\s*\{", read_text(path, DataError))[1:]:
-        texts = {
-            m[0]: m[2] for m in re.findall(r"\b(\w*name)\s*:\s*(['\"])((?:\\.|[^\\\n])*?)\2", item)
-        }
-        label = re.search(r"(?<!['\"\w])id\s*:\s*(\d{1,6})\b", item)
-        if not label or "name" not in texts:
-            raise DataError(f"An item in {path} has no id or no name.")
-        names[int(label[1])] = re.sub(r"\\(.)", r"\1", texts.get("display_name", texts["name"]))
-    if not names:
+    try:
+        text = read_text(path, DataError)
+        items = text_format.Parse(text, protos.LabelMap(), allow_unknown_field=True).item
+    except (text_format.ParseError, ValueError, RecursionError) as error:
+        raise DataError(f"{path} is not a label map: {error}"[:300]) from error
+    if not items:
         raise DataError(not_a("a label map", path))
+    names: dict[int, str] = {}
+    for item in items:
+        if not (item.HasField("id") and 0 <= item.id < limits.CLASSES and item.name):
+            raise DataError(f"An item in {path} has no name, or no id from 0 up.")
+        name = item.display_name or item.name
+        if names.setdefault(item.id, name) != name:
+            raise DataError(f"{path} gives the id {item.id} a second name.")
     return names
 
 

@@ -13,8 +13,10 @@ import numpy as np
 import torch
 from tqdm import tqdm
 
+from torchslim.data.transforms import images, viewing
 from torchslim.data.transforms.crops import box_region
-from torchslim.data.transforms.images import BadImage, decode, to_pillow
+from torchslim.data.transforms.images import BadImage, to_pillow
+from torchslim.data.transforms.pixel_range import Range
 from torchslim.data.transforms.preprocessing import Preprocessing
 from torchslim.errors import DataError, listing
 from torchslim.io.records import BadRecord
@@ -35,16 +37,32 @@ Result = TypeVar("Result")
 
 @dataclass
 class Sample:
-    image: bytes | np.ndarray  # Still encoded, where it can be, so that it can be decoded smaller.
+    """One item, with its image still encoded until `ImageDataset.decode` has seen it."""
+
+    image: bytes | np.ndarray
     boxes: np.ndarray = field(default_factory=lambda: np.zeros((0, 4), np.float32))
     """xmin, ymin, xmax, ymax, from 0 to 1."""
     box_labels: np.ndarray = field(default_factory=lambda: np.zeros(0, np.int64))
+    is_file: bool = False
+    """A file is decoded as a viewer shows it, and a record's bytes as TensorFlow does."""
+    pixel_range: Range | None = None
+    """Black and white, if the file turns out to be deep."""
+    had_integers: bool = False
+    """Whether its floats come from a file of deep integers."""
 
     @property
     def pixels(self) -> np.ndarray:
         """Height, width, channels: uint8, or floats from 0 to 1."""
-        if isinstance(self.image, bytes):
-            self.image = decode(self.image)
+        return self.decode()
+
+    def decode(self, least_side: int | None = None, as_tensorflow: bool = False) -> np.ndarray:
+        """Decodes the image in place, unless that has been done, and returns its pixels."""
+        if isinstance(self.image, bytes) and self.is_file and not as_tensorflow:
+            stored = viewing.decode(self.image, least_side)
+            self.had_integers = stored.dtype.kind != "f"
+            self.image = viewing.in_range(stored, self.pixel_range)
+        elif isinstance(self.image, bytes):
+            self.image = images.decode(self.image, least_side)
         return self.image
 
 
@@ -67,6 +85,9 @@ class ImageDataset(torch.utils.data.Dataset):
     """In a detection set, how many boxes have each label."""
     transform: Callable[[Any], Any] | None = None
     labels_offset: int = 0
+    pixel_range: Range | None = None
+    """Black and white in its images, if they are deep."""
+    said_to_be_imagenet: bool = False
     skipped: list[str]
     """The bad records and images that `skip_bad_records` left out."""
 
@@ -76,6 +97,14 @@ class ImageDataset(torch.utils.data.Dataset):
     @abstractmethod
     def origin(self, index: int) -> str:
         """The file of this item and, for a record, its number there."""
+
+    @abstractmethod
+    def stamp(self) -> object:
+        """A value that changes whenever the dataset's files do."""
+
+    def item_name(self, index: int) -> str:
+        """What the data's owner calls an item: its file, or its record's own id."""
+        return self.origin(index)
 
     @property
     def labels(self) -> np.ndarray:
@@ -98,7 +127,8 @@ class ImageDataset(torch.utils.data.Dataset):
         return len(self.rows)
 
     def __getitem__(self, index: int) -> tuple[Any, Any]:
-        sample = self.sample(index)
+        as_tensorflow = getattr(self.transform, "as_tensorflow", False)
+        sample = self.decode(index, self.read(index), None, as_tensorflow)
         image = self.transformed(sample, self.transform)
         if self.is_detection:
             labels = torch.from_numpy(sample.box_labels - self.labels_offset)
@@ -116,14 +146,26 @@ class ImageDataset(torch.utils.data.Dataset):
         except (BadImage, BadRecord) as fault:
             raise self._unusable(index, fault) from fault
 
-    def decode(self, index: int, sample: Sample, least_side: int | None = None) -> Sample:
+    def decode(
+        self, index: int, sample: Sample, least_side: int | None = None, as_tensorflow: bool = False
+    ) -> Sample:
         """Decodes what `read` gave, in place. `least_side` lets a large JPEG come out smaller."""
         try:
-            if isinstance(sample.image, bytes):
-                sample.image = decode(sample.image, least_side)
+            sample.decode(least_side, as_tensorflow)
         except BadImage as fault:
             raise self._unusable(index, fault) from fault
         return sample
+
+    def content(self, index: int) -> bytes:
+        """The bytes of an item's whole image as it is stored, which tell it from any other."""
+        try:
+            image = self._stored_image(self.rows[index])
+        except (BadImage, BadRecord) as fault:
+            raise self._unusable(index, fault) from fault
+        return image if isinstance(image, bytes) else image.tobytes()
+
+    def _stored_image(self, row: np.void) -> bytes | np.ndarray:
+        return self._read(row).image
 
     def _unusable(self, index: int, fault: Exception) -> DataError:
         return DataError(f"Cannot use {self.origin(index)}: {fault}. {SKIP_HINT}")
@@ -134,7 +176,7 @@ class ImageDataset(torch.utils.data.Dataset):
         if isinstance(transform, Preprocessing):
             return transform(sample.pixels, sample.boxes)
         image: Any = sample.pixels
-        if image.dtype == np.uint8 and image.shape[2] in (1, 3):
+        if (image.dtype == np.uint8 or sample.had_integers) and image.shape[2] in (1, 3):
             image = to_pillow(image).convert("RGB")
         return image if transform is None else transform(image)
 
@@ -176,7 +218,8 @@ class ImageDataset(torch.utils.data.Dataset):
             return sample
         height, width, _ = sample.pixels.shape
         region = box_region(height, width, sample.boxes[row["box"]])
-        return Sample(sample.pixels[region].copy())  # A view would keep the whole image alive.
+        crop = sample.pixels[region].copy()  # A view would keep the whole image alive.
+        return Sample(crop, had_integers=sample.had_integers)
 
     def __repr__(self) -> str:
         return f"<{self.name}, {self.split}: {len(self)} images, {self.num_classes} classes>"

@@ -22,7 +22,7 @@ from torchslim.data.image_cache import ImageCache
 from torchslim.data.sampling import AUGMENTATION, Draw
 from torchslim.data.torch_loader import TorchReader
 from torchslim.data.transforms import batched
-from torchslim.data.transforms.preprocessing import Preprocessing
+from torchslim.data.transforms.preprocessing import Preprocessing, Transform
 from torchslim.fast.memory import prime_allocator
 from torchslim.runtime.devices import to_device
 from torchslim.runtime.distributed import DistContext
@@ -57,7 +57,7 @@ class Loader:
     def __init__(
         self,
         dataset: AdaptedDataset,
-        preprocessing: Preprocessing | None,
+        preprocessing: Transform | None,
         options: LoaderOptions,
         encode_targets: Callable[[Any], Any] = lambda targets: targets,
     ) -> None:
@@ -174,7 +174,9 @@ class _ImageReader:
             part, group = draws[start : start + _GROUP], []
             stored = deque(self._cache.get(n) or self._dataset.read(n) for n, _ in part)
             for index, position in part:
-                sample = self._dataset.decode(index, stored.popleft(), self._least_side)
+                sample = self._dataset.decode(
+                    index, stored.popleft(), self._least_side, self._how.as_tensorflow
+                )
                 self._how.check_channels(sample.pixels)
                 self._cache.add(index, sample)
                 group.append((sample, position))

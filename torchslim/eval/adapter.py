@@ -1,23 +1,28 @@
 """One view of any model, a net of the zoo or a user's module, so that no later code asks which."""
 
 from collections.abc import Callable
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, ExitStack
 from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from torchslim.data import Preprocessing
+from torchslim.data import imagenet
+from torchslim.data.holdout import HeldOut
 from torchslim.data.labels import Classes
+from torchslim.data.transforms.preprocessing import Preprocessing, Transform, UnknownPreprocessing
 from torchslim.errors import UsageError
 from torchslim.fast.inference import optimize
 from torchslim.fast.rewriting import why_not_rewritable
+from torchslim.nets.layers import MOMENTUM, BatchNorm
 from torchslim.nets.net import AUX, Net, check_batch
 from torchslim.nets.registry import ZOO
 from torchslim.runtime.devices import placed
+from torchslim.runtime.overrides import overriding
 from torchslim.runtime.precision import evaluating
 from torchslim.settings.common import ModelSettings
+from torchslim.weights.describing import following_its_head, labels_of
 from torchslim.weights.saving import unwrapped
 
 _REPAID_AFTER = 16  # Images, for the time that `optimize` takes.
@@ -38,16 +43,27 @@ class AdaptedModel:
         """The module, if it is a net that fast forms may stand in for."""
         return None
 
-    def preprocessing(self, settings: ModelSettings) -> Preprocessing | None:
+    def preprocessing(self, settings: ModelSettings) -> Transform | None:
         """The evaluation preprocessing. None leaves it to the dataset's own transform."""
         name, size = settings.preprocessing_name, settings.image_size
         own = getattr(self.module, "transform", None)
         if isinstance(own, Preprocessing):
-            return replace(own, name=name or own.name, size=size or own.size)
-        if name and not size:
+            how = replace(own, name=name or own.name, size=size or own.size)
+        elif isinstance(own, UnknownPreprocessing) and name:
+            how = Preprocessing(name, size or own.size, own.channels)
+        elif name and size:
+            how = Preprocessing(name, size, 1 if settings.use_grayscale else 3)
+        elif name:
             raise UsageError("preprocessing_name needs image_size with a module of your own.")
-        channels = 1 if settings.use_grayscale else 3
-        return Preprocessing(name, size, channels) if name and size else None
+        else:
+            return own if isinstance(own, UnknownPreprocessing) else None
+        scale = settings.scale_photos
+        return how if scale is None else replace(how, scale_photos=scale)
+
+    @property
+    def held_out(self) -> HeldOut | None:
+        """The images that its training held out, if that is known."""
+        return None
 
     @property
     def stated_classes(self) -> Classes | None:
@@ -95,8 +111,16 @@ class AdaptedModel:
         """Its named inner outputs, if it has any."""
         return {}
 
-    def record(self, classes: Classes | None, step: int) -> None:
-        """Notes on the module, if it has a place for that, what it has been trained on."""
+    def use_slims_decay(self, stack: ExitStack) -> None:
+        """Gives slim's decay to batch norms that were left at their default, until `stack` ends."""
+
+    def record(
+        self, classes: Classes | None, how: Transform | None, held_out: HeldOut | None
+    ) -> None:
+        """Notes on the module, if it has a place for that, what it is trained on."""
+
+    def record_step(self, step: int) -> None:
+        """Notes on the module, if it has a place for that, how far it is trained."""
 
     def copy_from(self, trained: nn.Module) -> None:
         """Takes over the weights of a copy that another process has trained."""
@@ -118,9 +142,15 @@ class AdaptedNet(AdaptedModel):
 
     @property
     def stated_classes(self) -> Classes:
-        return Classes(
-            self.module.num_classes, self.module.labels, self.module.labels_offset or None
-        )
+        net = following_its_head(self.module)
+        names, weight = labels_of(net), getattr(net.get_classifier(), "weight", None)
+        is_bare = names is None and net.label_ids is None and isinstance(weight, Tensor)
+        is_imagenet = is_bare and imagenet.is_its_head(weight)  # type: ignore[arg-type]
+        return Classes(net.num_classes, names, net.label_ids, is_imagenet)
+
+    @property
+    def held_out(self) -> HeldOut | None:
+        return self.module.held_out
 
     def classes(self, sample_inputs: Callable[[], Any]) -> Classes:
         if not self.module.num_classes:
@@ -151,17 +181,34 @@ class AdaptedNet(AdaptedModel):
         with evaluating(self.module):
             return self.module.end_points(inputs)
 
-    def record(self, classes: Classes | None, step: int) -> None:
-        self.module.global_step = step
+    def use_slims_decay(self, stack: ExitStack) -> None:
+        if self.module.options.get("batch_norm_decay") is None:
+            for layer in self.module.modules():
+                if isinstance(layer, BatchNorm) and layer.momentum == MOMENTUM:
+                    stack.enter_context(overriding(layer, "momentum", 1 - layer.slims_decay))
+
+    def record(
+        self, classes: Classes | None, how: Transform | None, held_out: HeldOut | None
+    ) -> None:
+        net = self.module
+        net.held_out = held_out
+        if isinstance(how, Preprocessing):
+            net.transform = how
         if classes:
-            self.module.labels = list(classes.names or ()) or None
-            self.module.labels_offset = classes.offset or 0
+            net.label_ids = list(classes.ids or ()) or None
+            if (names := list(classes.names or ()) or None) != labels_of(net):
+                net.labels, net.earlier_labels = names, names and list(names)
+
+    def record_step(self, step: int) -> None:
+        self.module.global_step = step
 
     def copy_from(self, trained: nn.Module) -> None:
         assert isinstance(trained, Net)
+        vars(self.module).update(vars(following_its_head(self.module)))
         if self.module.num_classes != trained.num_classes:
             self.module.reset_classifier(trained.num_classes)
-        self.record(AdaptedNet(trained).stated_classes, trained.global_step)
+        self.record(AdaptedNet(trained).stated_classes, trained.transform, trained.held_out)
+        self.record_step(trained.global_step)
         super().copy_from(trained)
 
 

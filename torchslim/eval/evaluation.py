@@ -2,9 +2,7 @@
 
 import logging
 from contextlib import closing
-from dataclasses import replace
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -12,20 +10,22 @@ import torch
 from torch import nn
 from tqdm import tqdm
 
-from torchslim.data import Preprocessing
 from torchslim.data.adapter import AdaptedDataset, adapt_dataset
+from torchslim.data.holdout import unseen_part
 from torchslim.data.labels import named_after
 from torchslim.data.loader import Loader, LoaderOptions
 from torchslim.data.open import DataSource
 from torchslim.data.sampling import ordered_draws
+from torchslim.data.transforms.preprocessing import Transform
 from torchslim.errors import UsageError
 from torchslim.eval import reports
 from torchslim.eval.adapter import AdaptedModel, adapt_model
 from torchslim.eval.scores import Scores
 from torchslim.eval.task import Classification, CustomLoss, Loss, Task
 from torchslim.io.events import EventWriter
-from torchslim.io.files import PathLike
+from torchslim.io.files import PathLike, local_path
 from torchslim.io.locate import spare_inputs
+from torchslim.io.reports import note_written, require_replaceable
 from torchslim.runtime.devices import device_of, explaining_memory, placed
 from torchslim.runtime.distributed import DistContext
 from torchslim.runtime.launch import launch
@@ -36,6 +36,8 @@ from torchslim.settings.options import paths_as_settings
 from torchslim.weights.loading import load_as_set
 
 log = logging.getLogger(__name__)
+
+_SLIMS_BATCH_SIZE = 100  # Of its evaluation script, in which --max_num_batches counts.
 
 
 def evaluate(
@@ -59,12 +61,14 @@ def evaluate(
     settings = EvalSettings.from_keywords(settings, **flags)
     for output in settings.predictions, settings.confusion_matrix:
         spare_inputs(output, settings.data, settings.ckpt)
+        if output:
+            require_replaceable(local_path(output), settings.overwrite)
     if (module is None) == (settings.ckpt is None):
         raise UsageError("Give one thing to score: --ckpt, or from Python a model.")
     if data is None and settings.data is None:
         raise UsageError("Give the images to score with --data.")
     if settings.moving_average_decay and settings.weights == "auto":
-        settings = replace(settings, weights="ema")
+        settings = EvalSettings.from_keywords(settings, weights="ema")
     return launch(partial(_evaluate, module, data, loss, settings), settings)
 
 
@@ -95,7 +99,7 @@ def score(network: nn.Module, task: Task, loader: Loader, batch_size: int, count
 
 
 def sample_inputs(
-    model: AdaptedModel, dataset: AdaptedDataset, preprocessing: Preprocessing | None
+    model: AdaptedModel, dataset: AdaptedDataset, preprocessing: Transform | None
 ) -> Any:
     """A batch of two for the model, where it now is."""
     context = DistContext(device_of(model.module))
@@ -109,7 +113,7 @@ def _evaluate(
 ) -> Scores:
     with context.taking_turns():
         model = adapt_model(load_as_set(s) if module is None else module)
-        dataset = adapt_dataset(_open_split(s) if data is None else data)
+        dataset = adapt_dataset(_open_split(s, model) if data is None else data)
     preprocessing = model.preprocessing(s)
     task: Task
     if loss:
@@ -118,7 +122,8 @@ def _evaluate(
         classes = model.classes(partial(sample_inputs, model, dataset, preprocessing))
         task = Classification(named_after(dataset, classes, s.labels_offset), s.labels_offset)
     options = LoaderOptions(context=context, layout=model.layout, workers=s.num_workers)
-    count = min(len(dataset), (s.max_num_batches or len(dataset)) * s.batch_size)
+    counted_batch = s.batch_size if "batch_size" in s.given() else _SLIMS_BATCH_SIZE
+    count = min(len(dataset), (s.max_num_batches or len(dataset)) * counted_batch)
     with (
         explaining_memory("Lower --batch_size."),
         model.placed(context.device),
@@ -131,9 +136,16 @@ def _evaluate(
     return scores
 
 
-def _open_split(settings: EvalSettings) -> Any:
-    source = DataSource(settings.data or "", settings.group(DataSettings))
-    data = source.open(settings.dataset_split_name)
+def _open_split(settings: EvalSettings, model: AdaptedModel) -> Any:
+    """The split that was asked for, else the images that the model was not trained on."""
+    known_range = getattr(model.preprocessing(settings), "pixel_range", None)
+    source = DataSource(settings.data or "", settings.group(DataSettings), known_range)
+    if settings.dataset_split_name:
+        data = source.open(settings.dataset_split_name)
+    elif (held_out := source.open_held_out()) is not None:
+        data = held_out
+    else:
+        data = unseen_part(source.open("train" if model.held_out else None), model.held_out)
     log.info(
         "Scoring the %s split of %s: %d images (%s)", data.split, data.name, len(data), data.layout
     )
@@ -145,13 +157,17 @@ def _write_reports(
 ) -> None:
     predictions, confusion = settings.predictions, settings.confusion_matrix
     if settings.eval_dir:
-        folder = Path(settings.eval_dir).expanduser()
+        folder = local_path(settings.eval_dir)
         EventWriter(folder).scalars(step, scores.summaries())
         predictions = predictions or str(folder / f"predictions-{step}.csv")
         confusion = confusion or str(folder / f"confusion-{step}.png")
-    if predictions and len(scores.labels):
-        reports.write_predictions(Path(predictions).expanduser(), scores, dataset.origin)
-        log.info("Wrote %s", predictions)
-    if confusion and len(scores.labels):
-        reports.write_confusion(Path(confusion).expanduser(), scores)
-        log.info("Wrote %s", confusion)
+    writers = (
+        (predictions, partial(reports.write_predictions, origin=dataset.origin)),
+        (confusion, reports.write_confusion),
+    )
+    for name, write in writers:
+        if name and len(scores.labels):
+            require_replaceable(path := local_path(name), settings.overwrite)
+            write(path, scores)
+            note_written(path)
+            log.info("Wrote %s", name)

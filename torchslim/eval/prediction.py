@@ -3,21 +3,23 @@
 import logging
 from collections.abc import Iterator, Sequence
 from contextlib import closing
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from torch import Tensor, nn
 from tqdm import tqdm
 
-from torchslim.data import ImageDataset
+from torchslim.data import ImageDataset, imagenet
 from torchslim.data.adapter import adapt_dataset
-from torchslim.data.class_names import label_text, names_by_id
+from torchslim.data.class_names import BACKGROUND, name_key, read_labels_file
 from torchslim.data.labels import Classes
 from torchslim.data.loader import Loader, LoaderOptions
 from torchslim.data.sampling import ordered_draws
-from torchslim.errors import DataError, UsageError
+from torchslim.errors import DataError, UsageError, listing
 from torchslim.eval.adapter import adapt_model
 from torchslim.eval.task import Classification
+from torchslim.io.files import local_path
 from torchslim.nets.net import Net
 from torchslim.runtime.devices import choose_device, explaining_memory
 from torchslim.runtime.distributed import DistContext
@@ -28,19 +30,34 @@ from torchslim.settings.eval import PredictSettings
 log = logging.getLogger(__name__)
 
 
-def class_names(model: nn.Module, count: int, labels_file: str | None) -> Sequence[str] | None:
-    if labels_file:
-        names = names_by_id(Path(labels_file).expanduser())
-        names = names[1:] if len(names) == count + 1 and not names[0] else names
-        if len(names) != count:
-            raise DataError(f"{labels_file} has {len(names)} names for {count} classes.")
-        return names
-    if isinstance(model, Net) and model.labels is None and count in (1000, 1001):
-        from torchvision.models import VGG16_Weights  # Slow to import, and only needed here.
+def classes_of(model: nn.Module, count: int, labels: str | None) -> Classes:
+    """What a model's outputs stand for. `labels` is the flag: a file of names, or `imagenet`."""
+    classes = adapt_model(model).stated_classes or Classes(count, getattr(model, "labels", None))
+    if labels and not (labels.lower() == "imagenet" and not local_path(labels).is_file()):
+        return _named_by_file(classes, local_path(labels))
+    if labels and count not in imagenet.COUNTS:
+        raise UsageError(f"--labels=imagenet is for 1000 or 1001 outputs, and there are {count}.")
+    if labels or classes.is_imagenet:
+        return replace(classes, names=imagenet.names(count))
+    if count in imagenet.COUNTS and not (classes.names or classes.ids):
+        log.info("The classes have no names. If they are ImageNet's, pass --labels=imagenet")
+    return classes
 
-        log.info("Assuming ImageNet's classes; --labels gives other names")
-        return ["background"] * (count - 1000) + VGG16_Weights.IMAGENET1K_V1.meta["categories"]
-    return getattr(model, "labels", None)
+
+def _named_by_file(classes: Classes, path: Path) -> Classes:
+    """A file with ids names the owner's ids, and a bare list names the outputs in turn."""
+    found, count = read_labels_file(path), classes.count
+    if isinstance(found, list) and len(found) == count:
+        return replace(classes, names=found)
+    by_id = found if isinstance(found, dict) else dict(enumerate(found))
+    ids = classes.ids or (sorted(by_id) if len(by_id) == count else range(count))
+    extra = [name for n, name in by_id.items() if n not in ids and name_key(name) not in BACKGROUND]
+    if extra or not by_id.keys() & set(ids) or max(by_id) != max(ids):
+        raise DataError(
+            f"{path} has {len(by_id)} names for {count} classes, whose ids are "
+            f"{listing(map(str, ids), 5)}."
+        )
+    return Classes(count, [by_id.get(label, "") for label in ids], list(ids))
 
 
 def outputs(
@@ -67,7 +84,7 @@ def outputs(
                     if s.end_point and s.end_point == net.predictions_name:
                         result = result.softmax(1)
                     bar.update(len(drawn))
-                    yield [dataset.origin(index) for index, _ in drawn], result.cpu()
+                    yield [dataset.item_name(index) for index, _ in drawn], result.cpu()
 
 
 def top_classes(
@@ -75,12 +92,12 @@ def top_classes(
 ) -> Iterator[dict[str, Any]]:
     if not model.num_classes:
         raise UsageError(f"This {model.name} has no classifier. Fine-tune it, or pass --end_point.")
-    names = class_names(model, model.num_classes, s.labels)
-    task = Classification(Classes(model.num_classes, names))
+    classes = classes_of(model, model.num_classes, s.labels)
+    task = Classification(classes)
     for files, logits in outputs(model, datasets, s):
         if logits.ndim != 2 or logits.isnan().any():
             raise DataError("The model's logits are NaN, or are a map. Check the checkpoint.")
         best = task.activation(logits).topk(min(s.top_k, model.num_classes))
-        for file, shares, ids in zip(files, best[0].tolist(), best[1].tolist(), strict=True):
-            labels = [label_text(names, each) for each in ids]
+        for file, shares, top in zip(files, best[0].tolist(), best[1].tolist(), strict=True):
+            ids, labels = list(map(classes.id_of, top)), list(map(classes.text_of, top))
             yield {"file": file, "ids": ids, "labels": labels, "probabilities": shares}

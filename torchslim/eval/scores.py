@@ -27,6 +27,8 @@ class Scores:
     ranks: np.ndarray = field(repr=False)
     """How many classes scored above the true one."""
     split: str = ""
+    class_ids: list[int] = field(default_factory=list, repr=False)
+    """The owner's id for each class. `labels` and `predictions` count the model's outputs."""
 
     @property
     def accuracy(self) -> float:
@@ -44,7 +46,8 @@ class Scores:
         return self.accuracy if len(self.labels) else -(self.loss or 0)
 
     def per_class(self) -> list[dict[str, Any]]:
-        """Lists each class's name, count, precision and recall. A ratio of nothing is None."""
+        """Lists each class's name, id, count, precision and recall. A ratio of nothing is None."""
+        ids = self.class_ids or range(len(self.class_names))
         hits = self.labels[self.labels == self.predictions]
         columns = (
             np.bincount(each, minlength=len(self.class_names)).tolist()
@@ -53,11 +56,14 @@ class Scores:
         return [
             {
                 "class": name,
+                "id": label,
                 "count": true,
                 "precision": right / predicted if predicted else None,
                 "recall": right / true if true else None,
             }
-            for name, true, predicted, right in zip(self.class_names, *columns, strict=True)
+            for name, label, true, predicted, right in zip(
+                self.class_names, ids, *columns, strict=True
+            )
         ]
 
     def confusion(self, group: int = 1) -> np.ndarray:

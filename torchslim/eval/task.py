@@ -1,6 +1,6 @@
 """What a model's outputs mean: its targets, its loss, its activation and its metrics."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -10,7 +10,6 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from torchslim.data.adapter import AdaptedDataset
-from torchslim.data.class_names import label_text
 from torchslim.data.labels import Classes, outputs_for, require_labels
 from torchslim.errors import DataError, UsageError
 from torchslim.eval.scores import Scores
@@ -106,10 +105,10 @@ class Classification(Task):
         return _class_outcomes(outputs, targets)
 
     def scores(self, outcomes: np.ndarray, count: int, loss: float | None, split: str) -> Scores:
-        return _class_scores(outcomes, self.classes.names, count, loss, split)
+        return _class_scores(outcomes, self.classes, count, loss, split)
 
     def captions(self, targets: Tensor) -> list[str]:
-        return [label_text(self.classes.names, label) for label in targets.tolist()]
+        return [self.classes.text_of(output) for output in targets.tolist()]
 
 
 class CustomLoss(Task):
@@ -143,8 +142,7 @@ class CustomLoss(Task):
 
     def scores(self, outcomes: np.ndarray, count: int, loss: float | None, split: str) -> Scores:
         whole = outcomes if len(outcomes) == count else np.zeros((0, 5))
-        names = self.classes.names if self.classes else None
-        return _class_scores(whole, names, count, loss, split)
+        return _class_scores(whole, self.classes or Classes(0), count, loss, split)
 
 
 def parse_class_weights(text: str, targets: np.ndarray | None, count: int) -> Tensor:
@@ -179,11 +177,12 @@ def _class_outcomes(logits: Tensor, labels: Tensor) -> Tensor:
 
 
 def _class_scores(
-    outcomes: np.ndarray, names: Sequence[str] | None, count: int, loss: float | None, split: str
+    outcomes: np.ndarray, classes: Classes, count: int, loss: float | None, split: str
 ) -> Scores:
     if np.isnan(outcomes).any():
         raise DataError("The model's logits are NaN. Check its weights and its preprocessing.")
     labels, predictions, _, ranks, widths = outcomes.T.astype(int)
-    class_names = [label_text(names, n) for n in range(widths.max(initial=0))]
+    outputs = range(widths.max(initial=0))
+    names, ids = list(map(classes.text_of, outputs)), list(map(classes.id_of, outputs))
     confidences = outcomes[:, 2].astype(float)
-    return Scores(count, loss, class_names, labels, predictions, confidences, ranks, split)
+    return Scores(count, loss, names, labels, predictions, confidences, ranks, split, ids)

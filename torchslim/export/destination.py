@@ -9,7 +9,7 @@ from pathlib import Path
 from torchslim.data.class_names import names_by_id
 from torchslim.errors import DataError, UsageError, listing
 from torchslim.io import metadata_file
-from torchslim.io.files import atomic_write, move_into_place, sync, visible
+from torchslim.io.files import atomic_write, local_path, move_into_place, sync, visible
 from torchslim.io.locate import spare_inputs
 from torchslim.io.v2 import index_path
 from torchslim.settings.export import SUFFIXES, ExportSettings
@@ -29,7 +29,7 @@ class Destination:
     def of(cls, settings: ExportSettings) -> "Destination":
         if not settings.output:
             raise UsageError("Name the file to write with --output, such as --output=model.tflite.")
-        path = Path(settings.output).expanduser()
+        path = local_path(settings.output)
         by_suffix = {suffix: name for name, suffix in SUFFIXES.items() if suffix}
         implied = "saved_model" if path.name == _SAVED_MODEL else by_suffix.get(path.suffix.lower())
         format = settings.format or implied

@@ -5,7 +5,7 @@ import importlib
 import logging
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -13,12 +13,12 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from torchslim.data import Preprocessing
-from torchslim.data.class_names import label_text
+from torchslim.data.holdout import unseen_part
 from torchslim.data.labels import Classes
+from torchslim.data.transforms.preprocessing import Preprocessing, Transform
 from torchslim.data.unlabelled import ImageSource
 from torchslim.errors import ExportError, UsageError
-from torchslim.eval.prediction import class_names
+from torchslim.eval.prediction import classes_of
 from torchslim.export import checking, packages, samples
 from torchslim.export.destination import Destination
 from torchslim.export.target import Loaded, Port, Subject
@@ -26,7 +26,6 @@ from torchslim.fast.inference import Optimized
 from torchslim.io.files import PathLike, scratch, sweep, writing
 from torchslim.nets.net import Net
 from torchslim.runtime.precision import evaluating
-from torchslim.settings.data import DataSettings
 from torchslim.settings.export import TOLERANCE, ExportSettings
 from torchslim.settings.options import paths_as_settings
 from torchslim.weights.loading import load_as_set
@@ -78,7 +77,7 @@ def export_model(
     packages.require(destination.format)
     model = load_as_set(s, final_endpoint=s.final_endpoint) if module is None else _own_copy(module)
     shape = _input_shape(model, input_shape)
-    data = ImageSource(s.data, s.group(DataSettings)) if s.data else None
+    data = samples.image_source(model, s)
     held_out = data.open(s.dataset_split_name) if data else None
     images = samples.sample_inputs(model, shape, held_out, _CHECKED_IMAGES)
     with evaluating(model):
@@ -110,7 +109,10 @@ def _write_and_check(
     def report(loaded: Loaded, quantised_difference: float | None = None) -> Exported:
         accuracy, how = None, getattr(subject.model, "transform", None)
         if held_out and quantised_difference is not None and classes.count > 1:
-            accuracy = checking.accuracy_on(held_out, subject, loaded, classes, s)
+            unseen = None if s.dataset_split_name else getattr(subject.model, "held_out", None)
+            accuracy = checking.accuracy_on(
+                unseen_part(held_out, unseen), subject, loaded, classes, s
+            )
         return Exported(
             destination.path,
             destination.format,
@@ -159,7 +161,7 @@ def _own_copy(module: nn.Module) -> nn.Module:
 
 
 def _input_shape(model: nn.Module, given: Sequence[int] | None) -> tuple[int, ...]:
-    if given is None and isinstance(how := getattr(model, "transform", None), Preprocessing):
+    if given is None and isinstance(how := getattr(model, "transform", None), Transform):
         return how.shape
     if given is None or len(given) != 3:
         raise UsageError("Give the module's input as input_shape=(channels, height, width).")
@@ -188,14 +190,16 @@ def _classes(
     subject: Subject, width: int, s: ExportSettings, listed: Sequence[str] | None
 ) -> tuple[Classes, list[str]]:
     """With the lines of labels.txt, of which there may be none."""
-    known = listed or (class_names(subject.model, width, s.labels) if width else None)
+    classes = classes_of(subject.model, width, s.labels) if width else Classes(0)
+    classes = replace(classes, names=[*map(str, listed)]) if listed else classes
+    known = classes.names
     if known and len(known) != width:
         raise UsageError(f"There are {len(known)} labels for {width} outputs.")
     if subject.gives_logits and not known:
         log.warning("The classes have no names, so labels.txt lists their ids. Pass --labels")
     count = width if known or subject.gives_logits else 0
-    names = [" ".join(label_text(known, n).splitlines()) for n in range(count)]
-    return Classes(width, known, getattr(subject.model, "labels_offset", 0) or None), names
+    names = [" ".join(classes.text_of(n).splitlines()) for n in range(count)]
+    return classes, names
 
 
 def _calibration(subject: Subject, data: ImageSource, s: ExportSettings) -> list[np.ndarray]:

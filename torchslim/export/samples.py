@@ -11,7 +11,10 @@ from torch import nn
 
 from torchslim.data import ImageDataset, Preprocessing
 from torchslim.data.transforms.images import to_pillow
+from torchslim.data.unlabelled import ImageSource
 from torchslim.errors import UsageError
+from torchslim.settings.data import DataSettings
+from torchslim.settings.export import ExportSettings, VerifySettings
 
 
 def difference(actual: np.ndarray, expected: np.ndarray) -> float:
@@ -42,6 +45,12 @@ def generated_files(count: int, how: Preprocessing) -> list[bytes]:
         to_pillow(pixels).save(file := io.BytesIO(), "PNG" if number % 2 else "JPEG")
         files.append(file.getvalue())
     return files
+
+
+def image_source(model: nn.Module, s: ExportSettings | VerifySettings) -> ImageSource | None:
+    """Opens `--data`, if it was given, in the pixel range that the model was trained on."""
+    known_range = getattr(getattr(model, "transform", None), "pixel_range", None)
+    return ImageSource(s.data, s.group(DataSettings), known_range) if s.data else None
 
 
 def spread(dataset: ImageDataset, count: int) -> list[int]:

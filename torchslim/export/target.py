@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from torch import nn
 
-from torchslim.weights.saving import metadata_of
+from torchslim.weights.describing import metadata_of
 
 INPUT, LOGITS, PROBABILITIES, OUTPUT = "input", "logits", "probabilities", "output"
 Outputs = dict[str, np.ndarray]  # By role: LOGITS, PROBABILITIES or OUTPUT.

@@ -7,6 +7,7 @@ import tensorflow as tf
 from torchslim.data.transforms.preprocessing import (
     IMAGENET_DEVIATIONS,
     IMAGENET_MEANS,
+    LARGE_PHOTO,
     VGG_MEANS,
     Preprocessing,
 )
@@ -40,13 +41,23 @@ def _vgg(image: Any, how: Preprocessing) -> Any:
     return _square(_resized(image, size), (size - how.size) // 2, how.size) - VGG_MEANS.ravel()
 
 
+def _fitted(image: Any, how: Preprocessing) -> Any:
+    def scaled() -> Any:
+        return tf.compat.v1.image.resize_area(image[None], [how.size] * 2)[0]
+
+    def cropped() -> Any:
+        return tf.image.resize_with_crop_or_pad(image, how.size, how.size)
+
+    is_large = tf.reduce_max(tf.shape(image)[:2]) > int(LARGE_PHOTO * how.size)
+    return tf.cond(is_large, scaled, cropped) if how.scale_photos else cropped()
+
+
 def _cifarnet(image: Any, how: Preprocessing) -> Any:
-    image = tf.image.resize_with_crop_or_pad(image, how.size, how.size)
-    return tf.image.per_image_standardization(image)
+    return tf.image.per_image_standardization(_fitted(image, how))
 
 
 def _lenet(image: Any, how: Preprocessing) -> Any:
-    return (tf.image.resize_with_crop_or_pad(image, how.size, how.size) - 128) / 128
+    return (_fitted(image, how) - 128) / 128
 
 
 def _torchvision(image: Any, how: Preprocessing) -> Any:

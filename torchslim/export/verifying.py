@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from torchslim.data.unlabelled import ImageSource
 from torchslim.errors import UsageError
 from torchslim.export import packages, samples
 from torchslim.io.files import PathLike
@@ -17,7 +16,6 @@ from torchslim.io.v2 import V2Checkpoint
 from torchslim.nets.net import Net
 from torchslim.notices import showing_notices
 from torchslim.runtime.precision import evaluating
-from torchslim.settings.data import DataSettings
 from torchslim.settings.export import VerifySettings
 from torchslim.settings.options import paths_as_settings
 from torchslim.weights.loading import build_net, config_as_set
@@ -65,7 +63,8 @@ def verify(ckpt: PathLike | None = None, **settings: Any) -> Verified:
     weights = open_weights(s.ckpt).choosing(s.weights)
     config = config_as_set(weights, s)
     model, prefix = build_net(weights, config), config.prefix
-    data = ImageSource(s.data, s.group(DataSettings)).open(s.dataset_split_name) if s.data else None
+    source = samples.image_source(model, s)
+    data = source.open(s.dataset_split_name) if source else None
     images = samples.sample_inputs(model, model.transform.shape, data, s.count)
     with tempfile.TemporaryDirectory(prefix="torchslim-") as folder:
         if copied := not isinstance(weights.arrays, V1Checkpoint | V2Checkpoint):

@@ -49,7 +49,7 @@ class Optimized(nn.Module):
         self.stages = Stages([getattr(net, name) for name in net.stage_names])
         self.name, self.in_channels, self.num_classes = net.name, net.in_channels, net.num_classes
         self.image_size, self.transform = net.image_size, net.transform
-        self.labels, self.labels_offset = net.labels, net.labels_offset
+        self.labels, self.label_ids = net.labels, net.label_ids
         self.eval()
 
     def forward(self, images: Tensor) -> Tensor:

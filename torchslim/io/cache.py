@@ -3,12 +3,21 @@
 import hashlib
 import os
 import shutil
+import zipfile
+from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
+import numpy as np
 import platformdirs
 
 from torchslim import limits
 from torchslim.errors import TorchslimError
+from torchslim.io.files import atomic_write
+
+# What NumPy raises for a file that is absent or damaged. The zip format has its own checksums.
+UNREADABLE_ARRAYS = OSError, ValueError, KeyError, EOFError, RuntimeError, zipfile.BadZipFile
 
 
 def cache_path(kind: str, *identity: object) -> Path:
@@ -43,3 +52,14 @@ def require_space(folder: Path, size: int, source: Path) -> None:
             f"Unpacking {source} needs {size / 1e6:,.0f} MB or more, and {folder} has "
             f"{free / 1e6:,.0f} MB free. Make room, or set TORCHSLIM_CACHE to a larger disk."
         )
+
+
+def cached_array(kind: str, identity: object, compute: Callable[[], Any]) -> np.ndarray:
+    """The array that `compute` makes, kept in the cache for as long as `identity` is the same."""
+    path = cache_path(kind, identity)
+    with suppress(*UNREADABLE_ARRAYS), np.load(path) as stored:
+        return stored["values"]
+    values = np.asarray(compute())
+    with suppress(TorchslimError), atomic_write(path) as file:
+        np.savez(file, values=values)
+    return values

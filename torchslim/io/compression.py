@@ -8,6 +8,7 @@ from typing import BinaryIO
 
 from torchslim.errors import DataError
 from torchslim.io.cache import cache_path, digest, require_plausible, require_space, stamp
+from torchslim.io.file_kinds import other_kind_of
 from torchslim.io.files import atomic_write, not_a, opened
 from torchslim.io.records import HEADER, is_header
 
@@ -35,7 +36,8 @@ def plain_records(path: Path, salvage: bool = False) -> Path:
     """An uncompressed file with the records of `path`. `salvage` keeps what precedes damage."""
     compressed = record_compression(path)
     if compressed is None and not salvage:
-        raise DataError(f"{not_a('a TFRecord file', path)} --skip_bad_records goes on without it.")
+        cure = "" if other_kind_of(path, "") else " --skip_bad_records goes on without it."
+        raise DataError(not_a("a TFRecord file", path) + cure)
     if not compressed:
         return path
     folder = cache_path("records", path.resolve())

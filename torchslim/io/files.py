@@ -1,24 +1,37 @@
 """Writes that are all or nothing, and reads that explain their failures."""
 
+import functools
 import os
+import platform
+import re
 import secrets
 import shutil
 import time
+import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
 from torchslim import limits
-from torchslim.errors import DataError, TorchslimError
+from torchslim.errors import DataError, TorchslimError, UsageError
+from torchslim.io.file_kinds import other_kind, other_kind_of
 
 PathLike = str | os.PathLike[str]
 PARTIAL_PATTERN = ".torchslim-*.partial"
 _ABANDONED_AFTER_SECS = 24 * 3600
-_IMPOSTORS = {
-    (b"version https://git-lfs",): "a Git LFS pointer, not {}. Run `git lfs pull`",
-    (b"<!doctype", b"<html", b"<?xml"): "a web page, not {}. Download it again",
-}
+_PID_NAMESPACE = Path("/proc/self/ns/pid")
+_ADDRESS = re.compile(r"[a-zA-Z][a-zA-Z0-9+.-]+:[/\\]")  # One letter would be a Windows drive.
+
+
+def local_path(given: PathLike) -> Path:
+    """Makes a path out of what a user gave. An address such as `gs://…` is refused."""
+    if _ADDRESS.match(os.fspath(given)):
+        raise UsageError(
+            f"{given} is an address, and torchslim takes only local paths. Copy the files to this "
+            "machine, or mount them."
+        )
+    return Path(given).expanduser()
 
 
 @contextmanager
@@ -38,7 +51,9 @@ def writing(target: Path) -> Iterator[None]:
 @contextmanager
 def scratch(folder: Path) -> Iterator[Path]:
     """A hidden path in `folder` for a file or a folder, which is removed afterwards."""
-    partial = folder / PARTIAL_PATTERN.replace("*", secrets.token_hex(6))
+    partial = folder / PARTIAL_PATTERN.replace(
+        "*", f"{_machine()}-{os.getpid()}-{secrets.token_hex(4)}"
+    )
     folder.mkdir(parents=True, exist_ok=True)
     try:
         yield partial
@@ -47,11 +62,30 @@ def scratch(folder: Path) -> Iterator[Path]:
 
 
 def sweep(folder: Path) -> None:
-    """Removes the scratch files that killed commands left. Recent ones may be in use."""
+    """Removes the scratch files that killed commands left, and none that may be in use."""
     with suppress(OSError):
         for partial in folder.glob(PARTIAL_PATTERN):
-            if time.time() - partial.lstat().st_mtime > _ABANDONED_AFTER_SECS:
+            if _is_abandoned(partial):
                 _remove(partial)
+
+
+def _is_abandoned(partial: Path) -> bool:
+    """Asks whether its writer still runs. Another machine's can only be judged by its age."""
+    owner = re.fullmatch(rf"\.torchslim-{_machine()}-(\d{{1,9}})-\w+\.partial", partial.name)
+    if not owner or os.name != "posix":
+        return time.time() - partial.lstat().st_mtime > _ABANDONED_AFTER_SECS
+    try:
+        os.kill(int(owner[1]), 0)  # Sends nothing.
+    except OSError as error:
+        return isinstance(error, ProcessLookupError)
+    return False
+
+
+@functools.cache
+def _machine() -> str:
+    """Tells apart the hosts and containers within which process numbers mean the same."""
+    namespace = _PID_NAMESPACE.stat().st_ino if _PID_NAMESPACE.exists() else 0
+    return f"{zlib.crc32(f'{platform.node()} {namespace}'.encode()):08x}"
 
 
 def _remove(path: Path) -> None:
@@ -135,7 +169,7 @@ def read_whole(path: Path, failure: type[TorchslimError], most: int = limits.REC
 
 def read_text(path: Path, failure: type[TorchslimError]) -> str:
     data = read_whole(path, failure)
-    if impostor(data):
+    if other_kind(data, "") or data.startswith(b"PK\3\4"):
         raise failure(not_a("the text that belongs there", path))
     try:
         return data.decode("utf-8-sig")
@@ -143,17 +177,9 @@ def read_text(path: Path, failure: type[TorchslimError]) -> str:
         raise failure(f"{path} is not UTF-8 text. Save it again as UTF-8.") from error
 
 
-def impostor(data: bytes) -> str | None:
-    """What failed downloads leave in a file's place, with a gap for the file that was meant."""
-    head = data[:64].lstrip().lower()
-    return next((words for starts, words in _IMPOSTORS.items() if head.startswith(starts)), None)
-
-
 def not_a(kind: str, path: Path) -> str:
-    """Says that `path` is not a file of this kind, naming the usual impostors."""
-    with path.open("rb") as file:
-        head = file.read(64)
-    if not head:
+    """Says that `path` is not a file of this kind, and what it is instead where that is known."""
+    if not path.stat().st_size:
         return f"{path} is empty. Copy or download it again."
-    usual = "not {}, or is damaged or cut short. Copy or download it again"
-    return f"{path} is {(impostor(head) or usual).format(kind)}."
+    usual = f"not {kind}, or is damaged or cut short. Copy or download it again"
+    return f"{path} is {other_kind_of(path, kind) or usual}."

@@ -7,7 +7,7 @@ from pathlib import Path, PureWindowsPath
 
 from torchslim.errors import CheckpointError, UsageError, listing
 from torchslim.io import archive, state_file
-from torchslim.io.files import PathLike
+from torchslim.io.files import PathLike, local_path
 from torchslim.io.state_file import split_step
 from torchslim.io.table import is_table
 from torchslim.io.v2 import index_path
@@ -26,11 +26,11 @@ def prefix_of(path: Path) -> Path:
 
 def spare_inputs(output: PathLike | None, *inputs: PathLike | None) -> None:
     """Refuses an output that would replace an input, a file in it, or a checkpoint's file."""
-    target = Path(output or "").expanduser().resolve()
+    target = local_path(output or "").resolve()
     if not target.is_file():
         return
     for given in filter(None, inputs):
-        path = Path(given).expanduser()
+        path = local_path(given)
         if path.is_dir() and looks_like_checkpoint(path):  # Results may lie in a run's folder.
             belongs = target.is_relative_to(path.resolve()) and prefix_of(target) != target
         else:
@@ -42,7 +42,7 @@ def spare_inputs(output: PathLike | None, *inputs: PathLike | None) -> None:
 
 
 def locate(given: PathLike) -> Path:
-    path = Path(given).expanduser()
+    path = local_path(given)
     if path.name.lower().endswith(archive.SUFFIXES) and not path.is_dir():
         return _in_archive(path)
     if path.name == state_file.NAME and path.is_file() and not is_table(path):
@@ -70,7 +70,9 @@ def looks_like_checkpoint(path: Path) -> bool:
     if not path.is_file():
         return ".ckpt" in path.name or index_path(path).exists()
     is_member = prefix_of(path) != path or path.name == state_file.NAME
-    return is_member or path.name.lower().endswith((*archive.SUFFIXES, ".pb")) or _may_be_v1(path)
+    if path.name.lower().endswith(archive.SUFFIXES):
+        return bool(_checkpoint_folders(archive.unpacked(path, CheckpointError)))
+    return is_member or path.suffix.lower() in (".pb", ".tflite", ".onnx") or _may_be_v1(path)
 
 
 def v1_shards(prefix: Path) -> list[Path]:
@@ -147,10 +149,14 @@ def _in_folder(folder: Path) -> Path:
     return newest
 
 
+def _checkpoint_folders(root: Path) -> list[Path]:
+    folders = [root, *sorted(child for child in root.rglob("*") if child.is_dir())]
+    return [folder for folder in folders if checkpoints_in(folder)]
+
+
 def _in_archive(path: Path) -> Path:
     root = archive.unpacked(path, CheckpointError)
-    folders = [root, *sorted(child for child in root.rglob("*") if child.is_dir())]
-    holding = [folder for folder in folders if checkpoints_in(folder)]
+    holding = _checkpoint_folders(root)
     if not holding:
         raise CheckpointError(f"{path} holds no TensorFlow checkpoint.")
     holding = [folder for folder in holding if folder.name == "ema"] or holding  # MobileNet v3's.

@@ -1,4 +1,4 @@
-"""The JSON file beside a V2 checkpoint, for what TensorFlow's format has no place for."""
+"""Metadata as JSON. A V2 checkpoint holds it in its index, and has a copy beside it to read."""
 
 import json
 import logging
@@ -11,7 +11,7 @@ from torchslim.io.files import not_a, read_text
 
 log = logging.getLogger(__name__)
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 
 class NewerFormat(CheckpointError):
@@ -22,13 +22,13 @@ def metadata_path(prefix: Path) -> Path:
     return Path(f"{prefix}.torchslim.json")
 
 
-def incoming_path(prefix: Path) -> Path:
-    """Holds the new metadata while the checkpoint that it describes is being put in place."""
+def _incoming_path(prefix: Path) -> Path:
+    """Where a save of format version 1 that was killed at its very end left the metadata."""
     return Path(f"{metadata_path(prefix)}.new")
 
 
 def exists(prefix: Path) -> bool:
-    return metadata_path(prefix).exists() or incoming_path(prefix).exists()
+    return metadata_path(prefix).exists() or _incoming_path(prefix).exists()
 
 
 def encode(content: dict[str, Any]) -> str:
@@ -54,14 +54,20 @@ def decode(text: str, path: Path) -> dict[str, Any]:
     return document
 
 
-def read_metadata(prefix: Path, fingerprint: int) -> dict[str, Any] | None:
-    paths = [path for path in (incoming_path(prefix), metadata_path(prefix)) if path.exists()]
+def read_metadata(prefix: Path, fingerprint: int, in_index: str) -> dict[str, Any] | None:
+    """A checkpoint's metadata: the copy beside it if that was edited by hand, else the index's.
+
+    Format version 1 has only the copy. `fingerprint` tells whether a copy is of these weights.
+    """
+    paths = [path for path in (_incoming_path(prefix), metadata_path(prefix)) if path.exists()]
     for path in paths:
         if not (text := read_text(path, CheckpointError)):
             raise CheckpointError(not_a("a metadata file", path))
-        content = decode(text, path)
-        if content.pop("fingerprint", None) == fingerprint:
+        content, edited = decode(text, path), "checksum" not in json.loads(text)
+        if content.pop("fingerprint", None) == fingerprint and (edited or not in_index):
             return content
+    if in_index:
+        return decode(in_index, prefix)
     if metadata_path(prefix) in paths:
         log.warning("Ignoring %s: it describes other weights than %s", paths[-1], prefix.name)
     return None

@@ -23,13 +23,16 @@ _MESSAGES = {
     "SavedMeta": "tensor 1 SavedSliceMeta*",
     "SavedSlice": "data 3 Tensor",
     "SavedTensorSlices": "meta 1 SavedMeta, data 2 SavedSlice",
-    "BundleHeader": "num_shards 1 int32, endianness 2 int32, version 3 Version",
+    "BundleHeader": "num_shards 1 int32, endianness 2 int32, version 3 Version,"
+    "torchslim_metadata 2016 bytes",  # Our own field. TensorFlow passes over unknown ones.
     "BundleEntry": "dtype 1 int32, shape 2 Shape, shard_id 3 int32, offset 4 int64,"
     "size 5 int64, crc32c 6 fixed32, slices 7 Slice*",
     "AttrValue": "s 2 bytes, shape 7 Shape, tensor 8 Tensor",
     "Attr": "key 1 bytes, value 2 AttrValue",
     "Node": "name 1 bytes, op 2 bytes, attr 5 Attr*",
     "Graph": "node 1 Node*",
+    "LabelMapItem": "name 1 string, id 2 int32, display_name 3 string",
+    "LabelMap": "item 1 LabelMapItem*",
     "CheckpointState": "model_checkpoint_path 1 string, all_model_checkpoint_paths 2 string*",
     "Image": "height 1 int32, width 2 int32, colorspace 3 int32, encoded_image_string 4 bytes",
     "Histogram": "min 1 double, max 2 double, num 3 double, sum 4 double, sum_squares 5 double,"
@@ -71,4 +74,6 @@ BundleHeader = _message("BundleHeader")
 CheckpointState = _message("CheckpointState")
 Event = _message("Event")
 Graph = _message("Graph")
+LabelMap = _message("LabelMap")
+Tensor = _message("Tensor")
 SavedTensorSlices = _message("SavedTensorSlices")

@@ -1,10 +1,8 @@
 """Opens a TensorFlow checkpoint of either version, or a frozen graph."""
 
-from pathlib import Path
-
 from torchslim.errors import CheckpointError
 from torchslim.io.checkpoint import Checkpoint
-from torchslim.io.files import PathLike, reading
+from torchslim.io.files import PathLike, local_path, reading
 from torchslim.io.frozen import FrozenGraph
 from torchslim.io.locate import locate, v1_shards
 from torchslim.io.v1 import V1Checkpoint
@@ -14,10 +12,11 @@ from torchslim.io.v2 import V2Checkpoint, index_path
 def read_checkpoint(path: PathLike) -> Checkpoint:
     """A lazy mapping from variable name to array, in TensorFlow's layout.
 
-    `path` is a prefix, any of the checkpoint's files, its folder, or a tar archive of it; or a
-    frozen `.pb` graph.
+    Args:
+        path: A prefix, any of the checkpoint's files, its folder, an archive of it, or a frozen
+            `.pb` graph.
     """
-    given = Path(path).expanduser()
+    given = local_path(path)
     if given.name == "saved_model.pb":
         path = given.parent
     elif given.suffix.lower() == ".pb":
@@ -27,9 +26,8 @@ def read_checkpoint(path: PathLike) -> Checkpoint:
             f"{given} is a Keras file, not a slim checkpoint. Open it with Keras."
         )
     elif given.suffix.lower() in (".tflite", ".onnx"):
-        raise CheckpointError(
-            f"{given} is an exported model. Pass the checkpoint that it came from."
-        )
+        kind = "a TFLite" if given.suffix.lower() == ".tflite" else "an ONNX"
+        raise CheckpointError(f"{given} is {kind} model. Pass the checkpoint that it came from.")
     with reading(path, CheckpointError):
         prefix = locate(path)
         if index_path(prefix).exists():

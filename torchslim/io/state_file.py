@@ -40,6 +40,11 @@ def write_state(folder: Path, names: Sequence[str], header: bytes = b"") -> None
         file.write(header + text_format.MessageToBytes(state, as_utf8=False))
 
 
+def is_ours(folder: Path) -> bool:
+    """Whether `announce` wrote the folder's state file."""
+    return (folder / NAME).read_bytes().startswith(_SIGNATURE)
+
+
 def announce(prefix: Path) -> None:
     """Makes `prefix` its folder's latest, unless the state file belongs to other checkpoints.
 
@@ -48,7 +53,7 @@ def announce(prefix: Path) -> None:
     path = prefix.parent / NAME
     if not path.exists():
         write_state(prefix.parent, [prefix.name], _SIGNATURE)
-    elif (names := read_state(prefix.parent)) and path.read_bytes().startswith(_SIGNATURE):
+    elif (names := read_state(prefix.parent)) and is_ours(prefix.parent):
         (series, step), (latest_series, latest_step) = map(split_step, (prefix.name, names[-1]))
         if series == latest_series and 0 <= latest_step < step:
             write_state(prefix.parent, [*names, prefix.name], _SIGNATURE)

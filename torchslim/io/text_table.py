@@ -19,6 +19,7 @@ class TextTable:
     path: Path
     header: Row | None  # In lower case, letters and digits only.
     rows: list[tuple[int, Row]]  # Each with its line number.
+    above: list[tuple[int, Row]]  # The lines before those: a title, and the header.
 
     def column(self, *names: str) -> int | None:
         header = self.header or []
@@ -61,8 +62,10 @@ def split_line(line: str, separator: str) -> Row:
 def read_table(
     path: Path, is_data: Callable[[Row], bool], split_on_spaces: Callable[[str], Row]
 ) -> TextTable:
-    """Takes the separator that makes the most lines data. What comes before the data is a title,
-    or a header if it is as wide."""
+    """Reads a table with the separator that makes the most lines data.
+
+    What comes before the data is a title, or a header if it is as wide.
+    """
     require_short(path, lines := content_lines(path))
     splitters: list[Callable[[str], Row]] = [
         lambda line, separator=separator: split_line(line, separator)  # type: ignore[misc]
@@ -76,9 +79,10 @@ def read_table(
     )
     rows = [(number, row) for number, line in lines if any(row := split(line))]
     start = next((n for n, (_, row) in enumerate(rows) if is_data(row)), len(rows))
+    above = [(number, row) for number, row in rows[:start] if not row[0].startswith("#")]
     header = rows[start - 1][1] if 0 < start < len(rows) else None
     if header is not None and len(header) < len(rows[start][1]):
         header = None
     data = [(n, row) for n, row in rows[start:] if row != header]  # Joined files repeat it.
     data = [(n, row) for n, row in data if is_data(row) or not row[0].startswith("#")]
-    return TextTable(path, header and [plain(cell) for cell in header], data)
+    return TextTable(path, header and [plain(cell) for cell in header], data, above)

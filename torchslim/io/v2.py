@@ -49,6 +49,7 @@ class V2Checkpoint(Checkpoint):
                 if not key.startswith(b"\0") and record.dtype in DTYPE_OF_NUMBER
             }
         self.fingerprint = fingerprint(self._records)
+        self.metadata_text = self._header.torchslim_metadata.decode(errors="replace")
         self._check_shards()
 
     def _check_shards(self) -> None:

@@ -11,13 +11,16 @@ from torchslim.errors import UsageError, suggestion
 from torchslim.nets.blueprint import Blueprint
 from torchslim.nets.registry import ZOO
 
-_COMMON = dict.fromkeys(["num_classes", "image_size", "in_channels", "final_endpoint"])
+_COMMON = dict.fromkeys(
+    ["num_classes", "image_size", "in_channels", "final_endpoint", "batch_norm_decay"]
+)
 # The kind, the least and the most of each option that is a number.
 _RANGES: dict[str, tuple[type, float, float]] = {
     "num_classes": (Integral, 0, limits.CLASSES),
     "image_size": (Integral, 0, limits.IMAGE_SIDE),
     "in_channels": (Integral, 0, limits.INPUT_CHANNELS),
     "depth_multiplier": (Real, 0.001, limits.DEPTH_MULTIPLIER),
+    "batch_norm_decay": (Real, 0, 1),
     "dropout_keep_prob": (Real, 0.001, 1),
     "output_stride": (Integral, 1, 32),
     "aux_kernel_size": (Integral, 1, limits.IMAGE_SIDE // 32),
@@ -42,6 +45,8 @@ def check_options(name: str, options: Mapping[str, Any]) -> None:
         if option not in defaults:
             raise UsageError(f"{name} has no option {option!r}. {suggestion(option, defaults)}")
         if value is None and (defaults[option] is None or option.endswith("activation_fn")):
+            continue
+        if option == "batch_norm_decay" and value == "slim":
             continue
         if option in _RANGES:
             kind, least, most = _RANGES[option]

@@ -31,6 +31,10 @@ class Layer(nn.Module):
         return self if end_point in self.end_point_names else None
 
 
+# PyTorch's own. With slim's decay of 0.9997, statistics lag the weights by thousands of steps.
+MOMENTUM = 0.1
+
+
 @dataclass(frozen=True)
 class Norm:
     decay: float
@@ -53,7 +57,8 @@ class BatchNorm(nn.BatchNorm2d, Layer):
     """TensorFlow's batch norm: it has no gamma unless asked, and stores no batch counter."""
 
     def __init__(self, channels: int, norm: Norm) -> None:
-        super().__init__(channels, eps=norm.epsilon, momentum=1 - norm.decay)
+        super().__init__(channels, eps=norm.epsilon, momentum=MOMENTUM)
+        self.slims_decay = norm.decay
         self.num_batches_tracked = None
         if not norm.scale:
             self.register_parameter("weight", None)

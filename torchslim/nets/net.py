@@ -15,7 +15,7 @@ from torchslim.nets.activations import by_name
 from torchslim.nets.blueprint import Blueprint, build_in_turn
 from torchslim.nets.containers import Chain
 from torchslim.nets.families import check_options, describer
-from torchslim.nets.layers import Layer, Squeeze
+from torchslim.nets.layers import BatchNorm, Layer, Squeeze
 from torchslim.nets.registry import ZOO
 from torchslim.nets.window import Shape
 
@@ -32,24 +32,33 @@ class Net(nn.Module):
     """This model's evaluation preprocessing: a path, bytes or an image to a float tensor."""
     labels: list[str] | None = None
     """The class names, where they are known."""
-    labels_offset: int = 0
-    """What was subtracted from the dataset's labels in training."""
+    label_ids: list[int] | None = None
+    """For each output, the id that the training data gave its class, where that is known."""
+    earlier_labels: list[str] | None = None
+    """The names that came from a file or from training, as opposed to those set by hand."""
+    held_out: dict[str, str] | None = None
+    """Tells the images that training held out for validation from those that it saw."""
     global_step: int = 0
 
     def __init__(self, name: str, /, **options: Any) -> None:
         super().__init__()
         architecture = ZOO[name]
+        options = {option: _plain(value) for option, value in options.items()}
         check_options(name, options)
         self.name, self.scope = name, architecture.scope
-        self.options = {option: by_name(value) for option, value in options.items()}
+        self.options: dict[str, Any] = {option: by_name(value) for option, value in options.items()}
         given = {**architecture.options, **self.options}
         self.num_classes: int = given.pop("num_classes", architecture.num_classes) or 0
         self.image_size: int = given.pop("image_size", None) or architecture.image_size
         self.in_channels: int = given.pop("in_channels", None) or architecture.in_channels
         final_endpoint = given.pop("final_endpoint", None)
+        decay = given.pop("batch_norm_decay", None)
         self._assemble(
             describer(name)(self.num_classes, *architecture.variant, **given), final_endpoint
         )
+        for layer in self.modules():
+            if isinstance(layer, BatchNorm) and decay is not None:
+                layer.momentum = 1 - (layer.slims_decay if decay == "slim" else decay)
 
     def _assemble(self, plan: Blueprint, final_endpoint: str | None) -> None:
         shape = Shape(self.in_channels, self.image_size, self.image_size)
@@ -167,6 +176,12 @@ class Net(nn.Module):
         shape = head.output_shape(self._aux_input(Shape(self.in_channels, height, width)))
         return shape[1:] == (1, 1) if isinstance(list(head)[-1], Squeeze) else shape.fits
 
+    def get_classifier(self) -> nn.Module:
+        """The layer that gives the logits, or an identity if there is none."""
+        path = ZOO[self.name].classifier.replace("/", ".")
+        is_there = any(name == path for name, _ in self.named_modules())
+        return self.get_submodule(path) if is_there else nn.Identity()
+
     def reset_parameters(self) -> None:
         """Draws every variable as slim does."""
         initialise(self.children())
@@ -188,7 +203,7 @@ class Net(nn.Module):
             self.add_module(name, head.to(like.device, like.dtype).train(self.training))
         for attribute in "options", "num_classes", "stage_names", "aux_source", "predictions_name":
             setattr(self, attribute, getattr(fresh, attribute))
-        self.labels, self.labels_offset = None, 0
+        self.labels = self.earlier_labels = self.label_ids = None
 
     def _tied(self, logits: Tensor) -> Tensor:
         """DistributedDataParallel waits for every parameter's gradient. Adding an empty sum gives
@@ -217,6 +232,12 @@ class Net(nn.Module):
         except RuntimeError:  # Working out the sizes costs too much to do on every call.
             check_fit(self, self._chain(length), Shape(*images.shape[1:]))
             raise
+
+
+def _plain(value: Any) -> Any:
+    """Turns NumPy's and PyTorch's numbers into Python's, which a file can hold."""
+    value = value.tolist() if hasattr(value, "tolist") else value
+    return tuple(map(_plain, value)) if isinstance(value, list | tuple) else value
 
 
 def check_batch(net: Any, images: Tensor) -> None:

@@ -26,6 +26,9 @@ class ModelSettings(Settings):
         aliases=["train_image_size", "eval_image_size"],
         at_least=1,
     )
+    scale_photos: bool | None = rare(
+        None, "--noscale_photos cuts a patch from large images for small nets, as slim does"
+    )
     use_grayscale: bool = rare(False, "feed the net one grey channel")
 
 

@@ -12,11 +12,14 @@ class ScoringSettings(Settings):
     """Scoring"""
 
     batch_size: int = option(32, "per clone", at_least=1)
-    max_num_batches: int | None = rare(None, "score only the first batches", at_least=1)
+    max_num_batches: int | None = rare(
+        None, "score only this many batches, of 100 as in slim or of --batch_size", at_least=1
+    )
     moving_average_decay: float | None = fraction(None, "any value above 0 means --weights=ema")
     eval_dir: str | None = option(None, "write TensorBoard events and both reports here")
     predictions: str | None = option(None, "write each image's prediction to this CSV file")
     confusion_matrix: str | None = option(None, "write it to this .png or .csv file")
+    overwrite: bool = option(False, "let those replace files that eval did not write")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,7 +37,7 @@ class PredictingSettings(Settings):
     csv: bool = option(False, "print CSV")
     end_point: str | None = option(None, "save the features there, such as PreLogits")
     top_k: int = option(5, "classes an image", at_least=1)
-    labels: str | None = option(None, "a labels.txt (default: the checkpoint's, or ImageNet's)")
+    labels: str | None = option(None, "a labels.txt, or `imagenet` (default: the checkpoint's)")
     dataset_split_name: str | None = option(None, "only this split of a dataset")
     batch_size: int = option(32, "images at a time", at_least=1)
     num_workers: int | None = rare(None, "threads that decode", at_least=0)

@@ -31,7 +31,7 @@ class OutputSettings(Settings):
     )
     final_endpoint: str | None = option(None, "export the features at this end point")
     batch_size: int | None = option(None, "fix it (default: any)", at_least=1, at_most=4096)
-    labels: str | None = option(None, "a labels.txt (default: the checkpoint's, or ImageNet's)")
+    labels: str | None = option(None, "a labels.txt, or `imagenet` (default: the checkpoint's)")
     overwrite: bool = option(False, "replace the output, and the labels.txt beside it")
     calibration_images: int = option(
         200, "of the training split, for int8", at_least=1, at_most=5000, rare=True

@@ -94,6 +94,8 @@ class Settings:
 
 def _checked(field: dataclasses.Field, value: Any) -> Any:
     about, kind, flag = field.metadata["about"], value_type(field), f"--{field.name}"
+    if hasattr(value, "tolist"):  # NumPy's numbers and arrays, and tensors.
+        value = value.tolist()
     if kind is str and isinstance(value, os.PathLike):
         value = os.fspath(value)
     elif kind is str and isinstance(value, list | tuple):

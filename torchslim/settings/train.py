@@ -51,6 +51,9 @@ class FineTuneSettings(Settings):
     ignore_missing_vars: bool = rare(False, "start variables that the file lacks from scratch")
     num_classes: int | None = rare(None, "(default: counted in the data)", at_least=1)
     validation_data: str | None = rare(None, "(default: the held-out split of --data)")
+    validation_fraction: float | None = option(
+        None, "share to hold out (default: 0.1 if there is no such split)", at_least=0, at_most=0.9
+    )
     fast_mode: bool = rare(True, "--nofast_mode adds inception's full colour distortion")
     use_boxes: bool = rare(False, "inception's crops keep part of one of the record's boxes")
 
@@ -118,7 +121,11 @@ class Switches:
     averages_from_checkpoint: bool  # Moving averages are loaded, and start from loaded weights.
     new_heads_only: bool  # Replaced heads train alone.
     per_net_defaults: bool  # A net's own learning rate, and a release's own preprocessing.
-    drop_empty_class_zero: bool  # Labels from 1 are lowered by one.
+    own_numbering: bool  # Ids that no image has get no output.
+    whole_photos: (
+        bool  # Files are seen as a viewer shows them, and large ones scaled for small nets.
+    )
+    hold_out: bool  # Data with no validation split gets one.
 
 
 @dataclass(frozen=True, kw_only=True)

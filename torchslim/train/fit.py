@@ -18,6 +18,7 @@ from torchslim.runtime.distributed import DistContext
 from torchslim.runtime.launch import launch
 from torchslim.settings.options import paths_as_settings
 from torchslim.settings.train import TrainSettings
+from torchslim.train.remembering import as_its_folder_remembers
 from torchslim.train.setup import set_up
 from torchslim.train.trainer import Trainer
 
@@ -49,13 +50,16 @@ def fit(
     settings: TrainSettings | None = None,
     **flags: Any,
 ) -> Trained:
-    """Trains a model, and saves TensorFlow checkpoints. It resumes if `train_dir` holds a run.
+    """Trains a model, and saves TensorFlow checkpoints.
+
+    If `train_dir` holds a run, it resumes, with that run's settings where none are given.
 
     Args:
         model: Any module, or the path of a checkpoint. Without one, `model_name` trains from
             scratch.
         data: A path, or any map-style dataset of (input, target).
-        validation: The same, to score on. By default it is the held-out split of `data`.
+        validation: The same, to score on. By default it is the held-out split of the path
+            `data`, or a tenth of its images.
         loss: A function of (output, target), in place of the cross-entropy.
         settings: The flags of `torchslim train`, typed.
         **flags: The same flags as keywords. They win over `settings`.
@@ -64,10 +68,11 @@ def fit(
         flags, ckpt=model, data=data, validation_data=validation
     )
     settings = TrainSettings.from_keywords(settings, **flags)
-    if data is None and settings.data is None:
-        raise UsageError("Give the images to train on with --data.")
     if loss and (settings.class_weights or settings.label_smoothing):
         raise UsageError("class_weights and label_smoothing belong to the default loss, not yours.")
+    settings = as_its_folder_remembers(settings)
+    if data is None and settings.data is None:
+        raise UsageError("Give the images to train on with --data.")
     trained = launch(partial(_train, module, data, validation, loss, settings), settings)
     if module is not None and trained.model is not (own := adapt_model(module)).module:
         own.copy_from(trained.model)  # The clones trained copies.
@@ -88,6 +93,6 @@ def _train(
         trainer = Trainer(setup, context, stack)
         scores = trainer.train()
     folder, step = setup.folder, trainer.step
-    setup.model.record(setup.task.classes, step)
+    setup.model.record_step(step)
     best = folder.best and folder.prefix(folder.best[0])
     return Trained(setup.model.module.eval(), folder.prefix(step), step, scores, best)

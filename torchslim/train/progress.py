@@ -1,7 +1,7 @@
 """Where a run stands, and what has changed since it was saved."""
 
 import logging
-from dataclasses import asdict, dataclass, fields, replace
+from dataclasses import dataclass, fields, replace
 from typing import Any
 
 from torch import Tensor
@@ -11,7 +11,8 @@ from torchslim.data.torch_loader import seeded_item
 from torchslim.errors import CheckpointError, TrainingError
 from torchslim.io.crc import masked_crc
 from torchslim.io.dtypes import raw_bytes
-from torchslim.settings.train import LossSettings, OptimizerSettings, TrainSettings
+from torchslim.settings.train import TrainSettings
+from torchslim.train.remembering import flags_to_store
 from torchslim.train.warm_start import InitialModel
 from torchslim.weights.naming import to_array
 from torchslim.weights.source import Weights
@@ -19,7 +20,7 @@ from torchslim.weights.source import Weights
 log = logging.getLogger(__name__)
 
 _EPOCHS, _EPOCHS_FROM_SCRATCH = 5, 50
-_REMEMBERED = "trainable_scopes", "batch_size", "accumulate_steps", "seed", "strict_slim"
+_UNREMARKABLE = "max_number_of_steps", "data", "validation_data"  # These often change.
 
 
 @dataclass
@@ -27,7 +28,7 @@ class Progress:
     """What a run's checkpoints store about the run itself. The names are keys in those files."""
 
     epochs: int  # How long the run is when no flag says.
-    flags: dict[str, Any]  # Those that shape the result, to say so if a resumed run has others.
+    flags: dict[str, Any]  # The settings with which it goes on, unless others are given.
     data: list[int]  # Tells the dataset from another.
     samples_seen: int = 0
     statistics_since: int = 0  # The step from which batch norm's decay has been warming up.
@@ -38,8 +39,9 @@ def progress_of(
     initial: InitialModel, resumed: Weights | None, data: AdaptedDataset, settings: TrainSettings
 ) -> Progress:
     """Starts a run's progress, or reads it from the checkpoint that it resumes."""
-    flags = asdict(settings.group(OptimizerSettings)) | asdict(settings.group(LossSettings))
-    flags |= {name: getattr(settings, name) for name in _REMEMBERED}
+    flags = flags_to_store(settings)
+    if data.images and data.images.pixel_range:  # More images must not move it.
+        flags["pixel_range"] = ",".join(map(str, data.images.pixel_range))
     identity = fingerprint(data)
     if resumed is None:
         epochs = _EPOCHS if initial.pretrained else _EPOCHS_FROM_SCRATCH
@@ -59,7 +61,7 @@ def progress_of(
             )
         log.warning("The training data has changed since that step")
     for name, value in flags.items():
-        if (before := stored.flags.get(name, value)) != value:
+        if (before := stored.flags.get(name, value)) != value and name not in _UNREMARKABLE:
             log.warning(
                 "--%s was %s in this run, and is now %s", name, _words(before), _words(value)
             )

@@ -1,6 +1,7 @@
 """`train_dir`: slim's `model.ckpt-N` files, a lock, and a ledger of which ones this run wrote."""
 
 import logging
+import shutil
 import sys
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -11,7 +12,7 @@ import filelock
 
 from torchslim.errors import CheckpointError, TrainingError
 from torchslim.io import metadata_file, state_file
-from torchslim.io.files import PARTIAL_PATTERN, atomic_write, read_text, scratch, writing
+from torchslim.io.files import atomic_write, read_text, scratch, sweep, writing
 from torchslim.io.locate import RUN_SERIES, run_prefix, run_steps
 from torchslim.io.writing import delete_bundle, write_bundle
 from torchslim.weights.metadata import Metadata
@@ -44,8 +45,7 @@ class RunFolder:
             self.path.mkdir(parents=True, exist_ok=True)
         with self._locked():
             self.read_ledger()
-            for partial in filter(Path.is_file, self.path.glob(PARTIAL_PATTERN)):
-                partial.unlink()
+            sweep(self.path)
             self._refuse_intruders()
             yield
 
@@ -71,6 +71,12 @@ class RunFolder:
     def _refuse_intruders(self) -> None:
         """Refuses a checkpoint that was put here by hand: it must not be resumed or replaced."""
         latest, steps = self._stated_step(), self.steps()
+        names = state_file.read_state(self.path)
+        if names and latest is None and not state_file.is_ours(self.path):
+            raise TrainingError(
+                f"{self.path / state_file.NAME} belongs to {names[-1]}, and a run would replace "
+                "it. Pass another --train_dir."
+            )
         if latest is None or latest not in steps:
             return
         if later := [step for step in steps if step > latest and step not in self._written]:
@@ -99,7 +105,8 @@ class RunFolder:
         for step in reversed(steps):
             try:
                 source = open_weights(self.prefix(step))
-                self._require_metadata(step, steps)
+                if source.metadata is None:
+                    self._require_metadata(step, steps)
                 source.arrays.verify()
             except metadata_file.NewerFormat:
                 raise
@@ -119,6 +126,16 @@ class RunFolder:
         lost = step in self._written and not metadata_file.exists(self.prefix(step))
         if lost and any(metadata_file.exists(self.prefix(other)) for other in earlier):
             raise CheckpointError(f"{metadata_file.metadata_path(self.prefix(step))} is missing.")
+
+    def require_room(self, size: int) -> None:
+        """Refuses a disk with less free space than `size` bytes."""
+        if (
+            usage := shutil.disk_usage(self.path)
+        ).total > 0 and usage.free < size:  # A mount may say 0.
+            raise TrainingError(
+                f"{self.path} has {usage.free / 1e6:,.0f} MB free, and a checkpoint takes at least "
+                f"{size / 1e6:,.0f} MB. Free some space, or pass another --train_dir."
+            )
 
     def save(self, step: int, arrays: Iterable[tuple[str, Any]], metadata: Metadata) -> None:
         self._written = sorted({*self._written, step})

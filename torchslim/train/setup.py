@@ -2,36 +2,38 @@
 
 import logging
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from torchslim.data import Preprocessing
-from torchslim.data.adapter import AdaptedDataset, adapt_dataset
+from torchslim.data.adapter import AdaptedDataset
 from torchslim.data.labels import outputs_for
-from torchslim.data.open import DataSource
-from torchslim.data.splits import held_out
+from torchslim.data.transforms.preprocessing import Preprocessing, Transform
 from torchslim.errors import CheckpointError, TrainingError, UsageError, listing
 from torchslim.eval.adapter import SLIMS_LEARNING_RATE, AdaptedModel, adapt_model
+from torchslim.eval.evaluation import sample_inputs
 from torchslim.eval.task import Classification, CustomLoss, Loss, Task, parse_class_weights
+from torchslim.io.files import local_path
 from torchslim.io.locate import run_steps
+from torchslim.io.writing import require_storable
 from torchslim.nets.registry import canonical_name
 from torchslim.runtime.distributed import DistContext
-from torchslim.settings.data import DataSettings
 from torchslim.settings.train import TrainSettings
-from torchslim.train import warm_start
+from torchslim.train import inputs, warm_start
+from torchslim.train.inputs import Splits
 from torchslim.train.progress import Progress, progress_of
+from torchslim.train.remembering import with_remembered
 from torchslim.train.run_folder import RunFolder
 from torchslim.train.warm_start import InitialModel
+from torchslim.weights.describing import describe_preprocessing, metadata_of, require_readable
 from torchslim.weights.filling import in_scopes, without
 from torchslim.weights.metadata import Metadata
-from torchslim.weights.naming import Variable, variables_of
-from torchslim.weights.saving import metadata_of
+from torchslim.weights.naming import Variable, to_array, variables_of
 from torchslim.weights.source import Weights, open_weights
 
 log = logging.getLogger(__name__)
@@ -48,7 +50,7 @@ class Setup:
     task: Task
     training: AdaptedDataset
     validation: AdaptedDataset | None
-    preprocessing: Preprocessing | None  # For validation. None leaves it to the datasets.
+    preprocessing: Transform | None  # For validation. None leaves it to the datasets.
     trainable: set[str]  # Keys of the state dict, statistics among them.
     uses_aux: bool
     flatten: dict[str, int]  # As `torchslim.save` takes it.
@@ -60,10 +62,12 @@ class Setup:
     stored_scope: str  # What the names in `resumed` start with.
 
     @property
-    def augmentation(self) -> Preprocessing | None:
+    def augmentation(self) -> Transform | None:
         """The preprocessing for training."""
         s, how = self.settings, self.preprocessing
-        return how and replace(how, training=True, fast_mode=s.fast_mode, use_boxes=s.use_boxes)
+        if not isinstance(how, Preprocessing):
+            return how
+        return replace(how, training=True, fast_mode=s.fast_mode, use_boxes=s.use_boxes)
 
     @property
     def trains_heads_only(self) -> bool:
@@ -94,48 +98,56 @@ def set_up(
 ) -> Iterator[Setup]:
     """Prepares a run, and holds its folder for the length of the `with` block."""
     with ExitStack() as held:
-
-        def claim(net: str) -> tuple[RunFolder, Weights | None]:
-            return _claim_folder(f"{net}-{training.name}", settings, context, held)
-
         with context.taking_turns():
-            training, validation = _open_data(data, validation, settings)
+            training, source = inputs.open_training(data, settings)
+            own = inputs.own_preprocessing(training)
+            if module is None and isinstance(own, Preprocessing):  # The net is built to suit it.
+                suiting = {"preprocessing_name": own.name, "image_size": own.size}
+                settings = TrainSettings.from_keywords(settings, **suiting)
+            model = None if module is None else adapt_model(module)
+            weights = None if model else _open_ckpt(settings)
+            config = weights and warm_start.config_from(weights, settings)
+            asked = (
+                config.net
+                if config
+                else settings.model_name and canonical_name(settings.model_name)
+            )
+            name = model.name if model else asked or _DEFAULT_NET
+            folder, resumed = _claim_folder(f"{name}-{training.name}", settings, context, held)
+
+            settings = with_remembered(settings, resumed)
             if loss and settings.labels_offset is None:  # Its targets reach it unchanged.
                 offset = training.images.labels_offset if training.images else 0
                 settings = TrainSettings.from_keywords(settings, labels_offset=offset)
+            start = resumed or weights
+            earlier = (start.metadata or Metadata()).held_out if start else model and model.held_out
+            splits = inputs.split(training, source, validation, settings, resumed, earlier or None)
+
             torch.default_generator.manual_seed(settings.seed)
-            if module is None:
-                folder, resumed, initial = _open_net(training, settings, claim)
+            if model:
+                initial = warm_start.from_module(model, resumed, settings, splits, loss is None)
+            elif resumed:
+                initial = warm_start.from_run(resumed, asked, settings, splits)
+            elif weights and config:
+                initial = warm_start.from_checkpoint(weights, config, settings, splits)
             else:
-                model = adapt_model(module)
-                folder, resumed = claim(model.name)
-                initial = warm_start.from_module(model, resumed, settings, training, loss is None)
-            setup = _assemble(initial, folder, resumed, training, validation, loss, settings)
+                initial = warm_start.from_scratch(name, settings, splits)
+            setup = _assemble(initial, folder, resumed, splits, own, loss, settings)
+            _check_ahead(setup)
+            if module is None:  # A user's module keeps a transform that ours cannot stand for.
+                setup.model.module.transform = setup.preprocessing  # type: ignore[assignment]
         if len(set(context.gather(resumed and resumed.global_step))) > 1:
             raise TrainingError(f"The machines see different files in {folder.path}. Share it.")
         yield setup
 
 
-def _open_data(
-    data: Any, validation: Any, s: TrainSettings
-) -> tuple[AdaptedDataset, AdaptedDataset | None]:
-    wants_scores = s.eval_every_n_steps != 0
-    if validation is None and s.validation_data and wants_scores:
-        validation = DataSource(s.validation_data, s.group(DataSettings)).open(None)
-    if data is None:
-        source = DataSource(s.data or "", s.group(DataSettings))
-        data = source.open(s.dataset_split_name or "train")
-        others = [split for split in source.splits if split != data.split]
-        if validation is None and wants_scores and (split := held_out(others)):
-            validation = source.open(split)
-            if validation.labels.max() < 0:
-                log.info("The %s split has no labels, so it is not scored", split)
-                validation = None
-    training = adapt_dataset(data)
-    scored = adapt_dataset(validation) if validation is not None and wants_scores else None
-    for ours in filter(None, [training.images, scored.images if scored else None]):
-        log.info("%s, %s: %d images (%s)", ours.name, ours.split, len(ours), ours.layout)
-    return training, scored
+def _open_ckpt(s: TrainSettings) -> Weights | None:
+    try:
+        return open_weights(s.ckpt) if s.ckpt else None
+    except CheckpointError:
+        if s.train_dir and run_steps(local_path(s.train_dir)):
+            return None  # A run that resumes does not need it any more.
+        raise
 
 
 def _claim_folder(
@@ -143,7 +155,7 @@ def _claim_folder(
 ) -> tuple[RunFolder, Weights | None]:
     """Locks the run's folder. Returns it with the checkpoint to resume from, if it has one."""
     default = Path("runs", re.sub(r"[^\w.-]+", "_", name))
-    folder = RunFolder(Path(settings.train_dir or default).expanduser())
+    folder = RunFolder(local_path(settings.train_dir or default))
     if context.is_chief:
         held.enter_context(folder.claimed())
     else:
@@ -157,63 +169,38 @@ def _claim_folder(
     return folder, resumed
 
 
-def _open_net(
-    data: AdaptedDataset, s: TrainSettings, claim: Callable[[str], tuple[RunFolder, Weights | None]]
-) -> tuple[RunFolder, Weights | None, InitialModel]:
-    """Makes a net of the zoo: from the run's own folder, else from `--ckpt`, else from scratch."""
-    try:
-        weights = open_weights(s.ckpt) if s.ckpt else None
-    except CheckpointError:
-        if not (s.train_dir and run_steps(Path(s.train_dir).expanduser())):
-            raise
-        weights = None  # A run that resumes does not need it any more.
-    config = weights and warm_start.config_from(weights, s)
-    asked = config.net if config else s.model_name and canonical_name(s.model_name)
-    folder, resumed = claim(asked or _DEFAULT_NET)
-    if resumed:
-        config = warm_start.config_from(resumed, replace(s, model_name=None, scope=None))
-        if asked and asked != config.net:
-            raise TrainingError(
-                f"{folder.path} is a run of {config.net}, not of {asked}. Pass another --train_dir."
-            )
-        return folder, resumed, warm_start.from_run(resumed, config, s, data)
-    if weights and config:
-        return folder, None, warm_start.from_checkpoint(weights, config, s, data)
-    return folder, None, warm_start.from_scratch(asked or _DEFAULT_NET, s, data)
-
-
 def _assemble(
     initial: InitialModel,
     folder: RunFolder,
     resumed: Weights | None,
-    training: AdaptedDataset,
-    validation: AdaptedDataset | None,
+    splits: Splits,
+    own: Transform | None,
     loss: Loss | None,
     settings: TrainSettings,
 ) -> Setup:
-    model, classes = initial.model, initial.classes
+    model, classes, training = initial.model, initial.classes, splits.training
     progress = progress_of(initial, resumed, training, settings)
     if settings.trainable_scopes and settings.trainable_scopes.strip(", "):
         progress.new_scopes = None
-    model.record(classes, resumed.global_step if resumed else 0)
-    metadata = replace(metadata_of(model.module), input_shape=initial.input_shape)
+    preprocessing = inputs.preprocessing_used(
+        training, own, model.preprocessing(settings), settings
+    )
+    model.record(classes, preprocessing, splits.held_out)
+    model.record_step(resumed.global_step if resumed else 0)
+    metadata = metadata_of(model.module)
+    metadata.input_shape, metadata.held_out = initial.input_shape, splits.held_out
     if classes:
-        metadata.labels, metadata.labels_offset = (
-            list(classes.names or ()) or None,
-            classes.offset or 0,
-        )
-    if preprocessing := model.preprocessing(settings):
-        metadata.preprocessing, metadata.image_size = preprocessing.name, preprocessing.size
+        metadata.labels = list(classes.names or ()) or None
+        metadata.label_ids = list(classes.ids or ()) or None
+    describe_preprocessing(metadata, preprocessing)
     uses_aux = model.uses_aux(preprocessing.size if preprocessing else None)
     task = _make_task(initial, training, loss, settings)
-    for dataset in filter(None, [training, validation]):
-        task.target_encoder(dataset)  # Labels that do not fit are refused before the first step.
     return Setup(
         settings=settings,
         model=model,
         task=task,
         training=training,
-        validation=validation,
+        validation=splits.validation,
         preprocessing=preprocessing,
         trainable=_trainable(initial, progress.new_scopes, uses_aux, settings),
         uses_aux=uses_aux,
@@ -225,6 +212,21 @@ def _assemble(
         resumed=resumed,
         stored_scope=initial.stored_scope,
     )
+
+
+def _check_ahead(setup: Setup) -> None:
+    """Raises now what the first validation or the first save would raise."""
+    for dataset in filter(None, [setup.training, setup.validation]):
+        setup.task.target_encoder(dataset)
+    if setup.validation:
+        setup.model.check_inputs(sample_inputs(setup.model, setup.validation, setup.preprocessing))
+    require_readable(replace(setup.metadata, run=asdict(setup.progress)))
+    variables = setup.variables()
+    for variable in variables:
+        require_storable(
+            variable.name, to_array(variable.tensor.detach().flatten()[:1].cpu()).dtype
+        )
+    setup.folder.require_room(sum(variable.tensor.nbytes for variable in variables))
 
 
 def _make_task(

@@ -82,6 +82,7 @@ class Trainer:
         self.optimizer = recipe.make_optimizer(parameters, s)
         self.regularized = recipe.regularized(module)
         self.gradients = Gradients(parameters, context, self.dtype == torch.float16, stack)
+        self.model.use_slims_decay(stack)
         controlled = module if switches.batch_norm_control else nn.Identity()
         self.batch_norms = BatchNormWarmup(controlled, live, stack)
         decay = s.moving_average_decay

@@ -3,11 +3,11 @@
 import itertools
 import logging
 import shlex
-from pathlib import Path
 from typing import Any
 
 from torchslim.data.builder.trial import write_trial_dataset
 from torchslim.errors import UsageError
+from torchslim.io.files import local_path
 from torchslim.runtime.distributed import is_launched
 from torchslim.settings.train import TrainSettings
 from torchslim.train.fit import Trained, fit
@@ -25,7 +25,7 @@ def run_trial(**given: Any) -> Trained:
     if not settings.ckpt or is_launched():
         raise UsageError("Give the images with --data, and the weights to start from with --ckpt.")
     net = config_from(open_weights(settings.ckpt), settings).net
-    parent = Path(settings.train_dir or "runs").expanduser()
+    parent = local_path(settings.train_dir or "runs")
     folders = (parent / f"trial-{net}-{number}" for number in itertools.count(1))
     folder = next(folder for folder in folders if not folder.exists())
     log.warning("No --data was given, so this is only a TRIAL on generated shapes, in %s", folder)

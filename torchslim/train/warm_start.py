@@ -5,7 +5,6 @@ from dataclasses import dataclass, field, replace
 
 from torch import Tensor
 
-from torchslim.data.adapter import AdaptedDataset
 from torchslim.data.labels import Classes, classes_for_training, require_labels, same_classes
 from torchslim.errors import TrainingError, UsageError, listing
 from torchslim.eval.adapter import AdaptedModel, AdaptedNet
@@ -13,6 +12,8 @@ from torchslim.eval.evaluation import sample_inputs
 from torchslim.nets.net import AUX, Net
 from torchslim.nets.registry import ZOO
 from torchslim.settings.train import TrainSettings
+from torchslim.train.inputs import Splits
+from torchslim.weights.describing import following_its_head
 from torchslim.weights.filling import in_scopes, match, without
 from torchslim.weights.flatten import find_flattens
 from torchslim.weights.loading import (
@@ -49,7 +50,7 @@ def config_from(weights: Weights, s: TrainSettings) -> ModelConfig:
     return config_as_set(weights, s, s.switches.per_net_defaults)
 
 
-def from_scratch(name: str, s: TrainSettings, data: AdaptedDataset) -> InitialModel:
+def from_scratch(name: str, s: TrainSettings, data: Splits) -> InitialModel:
     classes = _classes_of(data, s, None)
     channels = _channels(data, s, ZOO[name].in_channels, free=True)
     options = {"num_classes": classes.count, "image_size": s.image_size, "in_channels": channels}
@@ -60,7 +61,7 @@ def from_scratch(name: str, s: TrainSettings, data: AdaptedDataset) -> InitialMo
 
 
 def from_checkpoint(
-    weights: Weights, config: ModelConfig, s: TrainSettings, data: AdaptedDataset
+    weights: Weights, config: ModelConfig, s: TrainSettings, data: Splits
 ) -> InitialModel:
     """Builds the checkpoint's net for the data's classes, and fills all that can be kept."""
     averaged = s.switches.averages_from_checkpoint
@@ -110,13 +111,21 @@ def from_checkpoint(
     return InitialModel(AdaptedNet(net), classes, True, "", untrained, new_heads, ema_start)
 
 
-def from_run(
-    resumed: Weights, config: ModelConfig, s: TrainSettings, data: AdaptedDataset
-) -> InitialModel:
+def from_run(resumed: Weights, asked: str | None, s: TrainSettings, data: Splits) -> InitialModel:
+    """Builds the net of a run's checkpoint. `asked` is the one that the flags name, if any."""
+    config = config_from(resumed, replace(s, model_name=None, scope=None))
+    if asked and asked != config.net:
+        raise TrainingError(
+            f"{resumed.title} is a run of {config.net}, not of {asked}. Pass another --train_dir."
+        )
+    if resumed.metadata is None and config.preprocessing != "inception":  # As slim has trained it.
+        config.preprocessing_options.setdefault("scale_photos", False)
     known = _stored_classes(resumed, config)
     classes = _classes_of(data, s, known, resuming=True)
     _require_same_classes(classes, known, resumed)
-    net = unfilled_model(config.net, config.preprocessing, config.options)
+    net = unfilled_model(
+        config.net, config.preprocessing, config.options, config.preprocessing_options
+    )
     match(variables_of(net), resumed, config.prefix).fill(net.name, "Pass another --train_dir.")
     log.info("%s", config.assumptions)
     return InitialModel(AdaptedNet(net), classes, stored_scope=config.prefix)
@@ -126,18 +135,21 @@ def from_module(
     model: AdaptedModel,
     resumed: Weights | None,
     s: TrainSettings,
-    data: AdaptedDataset,
+    data: Splits,
     classifies: bool,
 ) -> InitialModel:
     """Takes a module that the user passed in, and fills it from the run or from `ckpt=`."""
+    metadata = (resumed and resumed.metadata) or Metadata()
+    count = len(metadata.labels or metadata.label_ids or ())
+    stored = Classes(count, metadata.labels, metadata.label_ids) if count else None
     if isinstance(model, AdaptedNet):
-        initial = _fit_head(model, s, data)
+        initial = _fit_head(model, s, data, classifies, stored)
     else:
-        initial = _probe(model, s, data, classifies)
+        initial = _probe(model, s, data, classifies, stored)
     module = model.module
     if resumed:
-        if initial.classes and resumed.metadata and (names := resumed.metadata.labels):
-            _require_same_classes(initial.classes, Classes(len(names), names), resumed)
+        if initial.classes and stored:
+            _require_same_classes(initial.classes, stored, resumed)
         matching = match(variables_of(module, initial.flatten), resumed, model.scope)
         matching.fill(model.name, "Pass another train_dir.")
     elif s.ckpt:
@@ -146,11 +158,19 @@ def from_module(
     return replace(initial, stored_scope=model.scope)
 
 
-def _fit_head(model: AdaptedNet, s: TrainSettings, data: AdaptedDataset) -> InitialModel:
-    """Replaces a net's heads if they are for other classes."""
+def _fit_head(
+    model: AdaptedNet, s: TrainSettings, data: Splits, classifies: bool, stored: Classes | None
+) -> InitialModel:
+    """Replaces a net's heads if they are for other classes. `stored` are a resumed run's."""
     net: Net = model.module
-    known = Classes(net.num_classes, net.labels, net.labels_offset)
-    classes = _classes_of(data, s, known)
+    vars(net).update(vars(following_its_head(net)))
+    known = model.stated_classes
+    if not classifies and known.count <= 1:  # One logit, or features, for the user's own loss.
+        return InitialModel(model, None)
+    classes = _classes_of(data, s, stored or known, resuming=bool(stored))
+    named_by_hand = known.names and known.names != net.earlier_labels
+    if named_by_hand and not classes.names and classes.count == known.count:
+        classes = replace(classes, names=known.names)
     if same_classes(classes, known):
         return InitialModel(model, classes)
     log.warning("New heads for the data's %d classes", classes.count)
@@ -159,10 +179,10 @@ def _fit_head(model: AdaptedNet, s: TrainSettings, data: AdaptedDataset) -> Init
 
 
 def _probe(
-    model: AdaptedModel, s: TrainSettings, data: AdaptedDataset, classifies: bool
+    model: AdaptedModel, s: TrainSettings, data: Splits, classifies: bool, stored: Classes | None
 ) -> InitialModel:
     """Runs a user's module, to see how it flattens its maps and how many classes it has."""
-    inputs, classes, flatten = sample_inputs(model, data, model.preprocessing(s)), None, {}
+    inputs, classes, flatten = sample_inputs(model, data.training, model.preprocessing(s)), None, {}
     shape = list(inputs.shape[1:]) if isinstance(inputs, Tensor) else None
     try:
         flatten = find_flattens(model.module, shape) if shape else {}
@@ -170,7 +190,7 @@ def _probe(
         log.warning("Dense kernels are saved in PyTorch's order: the flatten order is unclear")
     if classifies:
         known = model.classes(lambda: inputs)
-        classes = _classes_of(data, s, known).widened(known.count)
+        classes = _classes_of(data, s, stored or known, resuming=bool(stored)).widened(known.count)
     return InitialModel(model, classes, bool(s.ckpt), input_shape=shape, flatten=flatten)
 
 
@@ -194,28 +214,40 @@ def _require_same_classes(classes: Classes, known: Classes | None, resumed: Weig
 def _stored_classes(weights: Weights, config: ModelConfig) -> Classes | None:
     kernel = weights.kernel_shape(config.prefix + ZOO[config.net].classifier)
     metadata = weights.metadata or Metadata()
-    return Classes(kernel[-1], metadata.labels, metadata.labels_offset) if kernel else None
+    return Classes(kernel[-1], metadata.labels, metadata.label_ids) if kernel else None
 
 
 def _classes_of(
-    data: AdaptedDataset, s: TrainSettings, known: Classes | None, resuming: bool = False
+    data: Splits, s: TrainSettings, known: Classes | None, resuming: bool = False
 ) -> Classes:
-    if data.images:
-        require_labels(data.images)
-        keep_zero = s.dataset_name == "imagenet" or not s.switches.drop_empty_class_zero
-        found = classes_for_training(data.images, s.labels_offset, known, keep_zero, resuming)
-    elif data.class_names:
-        found = Classes(len(data.class_names), data.class_names)
-    elif known or s.num_classes:
-        found = known or Classes(0)
+    """The classes of the run. A user's dataset gives outputs as its targets, less any offset."""
+    training, first = data.training, s.labels_offset or 0
+    if training.images:
+        require_labels(training.images)
+        found = classes_for_training(
+            training.images,
+            s.labels_offset,
+            known,
+            validation=data.validation.images if data.validation else None,
+            as_slim=not s.switches.own_numbering,
+            resuming=resuming,
+        )
+    elif training.class_names:
+        names = training.class_names[max(first, 0) :]
+        found = Classes(len(names), names, list(range(first, first + len(names))))
+    elif count := s.num_classes or (known and known.count):
+        found = Classes(count, None, list(range(first, first + count)))
     else:
         raise UsageError("This dataset does not say how many classes it has. Pass num_classes.")
+    if resuming and known and not found.names and found.count == known.count:
+        found = replace(found, names=known.names)
     return found.widened(s.num_classes) if s.num_classes and s.num_classes != found.count else found
 
 
-def _channels(data: AdaptedDataset, s: TrainSettings, usual: int, free: bool = False) -> int:
+def _channels(data: Splits, s: TrainSettings, usual: int, free: bool = False) -> int:
     """The net's input channels. A colour net takes grey, and a `free` one grows to colour."""
     if s.use_grayscale:
         return 1
-    stored = data.images.sample(0).pixels.shape[2] if data.images else usual
+    ours = data.training.images
+    stored = ours.sample(0).pixels.shape[2] if ours else usual
     return stored if stored not in (1, 3) or (free and stored > usual) else usual

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from torchslim.errors import UsageError
-from torchslim.io.files import PathLike, sweep
+from torchslim.io.files import PathLike, local_path, sweep
 from torchslim.io.locate import prefix_of
 from torchslim.io.v2 import index_path
 from torchslim.weights.foreign import fold_gammas
@@ -41,8 +41,8 @@ def convert(
     folder, stem = _home_and_stem(source, origin)
     if target is None:
         path = folder / (stem + suffix)
-    elif Path(target).expanduser().is_dir() or str(target).endswith(("/", "\\")):
-        path = Path(target).expanduser() / (stem + suffix)
+    elif local_path(target).is_dir() or str(target).endswith(("/", "\\")):
+        path = local_path(target) / (stem + suffix)
     else:
         path = destination(target)
     if path.resolve() == origin.resolve():
@@ -64,6 +64,6 @@ def _home_and_stem(source: PathLike, origin: Path) -> tuple[Path, str]:
     """An archive's checkpoint and a download lie in the cache, which is no place for a result."""
     if str(source).startswith(HUB_PREFIX) or net_named(source):
         return Path(), str(source).rpartition("/")[2]
-    given = prefix_of(Path(source).expanduser())
+    given = prefix_of(local_path(source))
     stem = re.sub(r"\.(ckpt|pth?|bin|pb|safetensors)(?=$|-\d+$)", "", origin.name, flags=re.I)
     return given if given.is_dir() else given.parent, stem

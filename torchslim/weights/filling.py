@@ -1,12 +1,16 @@
 """Copies a source's arrays into variables, all of them or none."""
 
+import logging
 import re
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 
 from torchslim.errors import CheckpointError, UsageError, listing, suggestion
+from torchslim.nets.net import AUX
 from torchslim.weights.naming import Variable
 from torchslim.weights.source import Weights
+
+log = logging.getLogger(__name__)
 
 Scopes = str | Iterable[str] | None
 _OPTIONAL_LEAVES = "gamma", "beta", "biases", "bias", "weight"
@@ -96,7 +100,9 @@ def in_scopes(
         keys = {
             v.key for v in variables if any(map(starts, (f"{top}{v.name}:0", f"{v.name}:0", v.key)))
         }
-        if not keys:
+        if not keys and scope.strip("/") in (AUX, top + AUX):  # slim's usual recipe names it.
+            log.info("%s: this net has no %s", flag, AUX)
+        elif not keys:
             depth = scope.strip("/").count("/") + 1
             names = (name for v in variables for name in (top + v.name, v.name))
             known = dict.fromkeys("/".join(name.split("/")[:depth]) for name in names)

@@ -6,7 +6,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from torchslim.data.transforms.preprocessing import Preprocessing, pipeline_name
+from torchslim.data.transforms.preprocessing import (
+    Preprocessing,
+    UnknownPreprocessing,
+    pipeline_name,
+)
 from torchslim.errors import CheckpointError, UsageError, listing
 from torchslim.io.files import PathLike
 from torchslim.io.frozen import FrozenGraph
@@ -18,7 +22,7 @@ from torchslim.weights.filling import Matching, Scopes, in_scopes, match, withou
 from torchslim.weights.metadata import CUSTOM, Metadata
 from torchslim.weights.naming import variables_of
 from torchslim.weights.recognition import recognise
-from torchslim.weights.releases import fetch_release, trained_with
+from torchslim.weights.releases import fetch_release, is_from_a_run, trained_with
 from torchslim.weights.source import Weights, open_weights
 
 log = logging.getLogger(__name__)
@@ -34,6 +38,7 @@ class ModelConfig:
     ending: dict[str, Any]  # The further options that stop where a backbone does.
     preprocessing: str
     assumptions: str
+    preprocessing_options: dict[str, Any]
 
 
 def create_model(
@@ -98,7 +103,10 @@ def config_as_set(
 ) -> ModelConfig:
     """`infer_config`, with what a command's flags say."""
     given = {"image_size": s.image_size, "in_channels": 1 if s.use_grayscale else None, **options}
-    return infer_config(weights, s.model_name, s.scope, s.preprocessing_name, given, by_release)
+    config = infer_config(weights, s.model_name, s.scope, s.preprocessing_name, given, by_release)
+    if s.scale_photos is not None:
+        config.preprocessing_options["scale_photos"] = s.scale_photos
+    return config
 
 
 def load_weights(
@@ -118,9 +126,8 @@ def load_weights(
 def build_net(source: Weights, config: ModelConfig, exclude: Scopes = None) -> Net:
     """Builds the net of `config`, and fills it from `source`."""
     asked = {"num_classes", "final_endpoint"} & config.options.keys() or exclude
-    model = unfilled_model(
-        config.net, config.preprocessing, config.options | ({} if asked else config.ending)
-    )
+    options = config.options | ({} if asked else config.ending)
+    model = unfilled_model(config.net, config.preprocessing, options, config.preprocessing_options)
     variables = variables_of(model)
     if excluded := in_scopes(variables, exclude, f"{model.scope}/", "exclude"):
         model.reset_parameters()
@@ -131,6 +138,7 @@ def build_net(source: Weights, config: ModelConfig, exclude: Scopes = None) -> N
         "exclude leaves scopes at their initial values.",
     )
     model.global_step = source.global_step
+    model.held_out = source.metadata.held_out if source.metadata else None
     if not any(v.path.startswith(ZOO[model.name].classifier) for v in excluded):
         _name_classes(model, source.metadata)
     log.info("Loaded %s from %s", summary(model), source.title)
@@ -157,18 +165,23 @@ def report_left_over(matching: Matching, prefix: str, but: Sequence[str] = ()) -
 
 def _name_classes(model: Net, metadata: Metadata | None) -> None:
     if metadata and model.num_classes:
-        fits = metadata.labels and len(metadata.labels) == model.num_classes
-        model.labels, model.labels_offset = (
-            metadata.labels if fits else None,
-            metadata.labels_offset,
-        )
+        if len(metadata.labels or ()) == model.num_classes:
+            model.labels, model.earlier_labels = metadata.labels, list(metadata.labels or ())
+        if len(metadata.label_ids or ()) == model.num_classes:
+            model.label_ids = metadata.label_ids
 
 
 def summary(model: Net) -> str:
     return f"{model.name} with {model.num_classes or 'no'} classes"
 
 
-def unfilled_model(name: str, preprocessing: str | None, options: dict[str, Any]) -> Net:
+def unfilled_model(
+    name: str,
+    preprocessing: str | None,
+    options: dict[str, Any],
+    preprocessing_options: dict[str, Any] | None = None,
+) -> Net:
+    """Builds a net with its transform, and leaves its weights unset."""
     model = Net(name, **options)
     if model.outgrows_its_head and not options.keys() & {"global_pool", "spatial_squeeze"}:
         log.info(
@@ -176,7 +189,13 @@ def unfilled_model(name: str, preprocessing: str | None, options: dict[str, Any]
         )
         model = Net(name, **options, global_pool=True)
     preprocessing = preprocessing or default_preprocessing(name, model.in_channels)
-    model.transform = Preprocessing(preprocessing, model.image_size, model.in_channels)
+    size, channels = model.image_size, model.in_channels
+    if preprocessing == CUSTOM:
+        model.transform = UnknownPreprocessing(size, channels)
+    else:
+        model.transform = Preprocessing(
+            preprocessing, size, channels, **preprocessing_options or {}
+        )
     return model
 
 
@@ -227,14 +246,28 @@ def infer_config(
         (release_preprocessing, "the release's"),
         (default_preprocessing(found.net, channels), "slim's default"),
     )
-    preprocessing = pipeline_name(preprocessing)
+    preprocessing = preprocessing if preprocessing == CUSTOM else pipeline_name(preprocessing)
+    preprocessing_options = dict(metadata.preprocessing_options)
+    if (
+        not source.metadata
+        and preprocessing == "vgg"
+        and size < 224
+        and is_from_a_run(source.arrays.path)
+    ):
+        preprocessing_options["scale_photos"] = False  # slim's trainer cut patches at this size.
     if size != options.get("image_size", ZOO[found.net].image_size):
         if kernel := Net(found.net, **options).aux_kernel_size:
             options["aux_kernel_size"] = kernel  # The file's, whatever size the images now have.
         options["image_size"] = size
     assumptions = f"Preprocessing: {preprocessing} ({origin}) at {size} pixels ({size_origin})"
     return ModelConfig(
-        found.net, found.prefix, options | given, found.ending, preprocessing, assumptions
+        found.net,
+        found.prefix,
+        options | given,
+        found.ending,
+        preprocessing,
+        assumptions,
+        preprocessing_options,
     )
 
 
@@ -244,7 +277,8 @@ def _check_metadata(metadata: Metadata, title: str) -> None:
             net = canonical_name(metadata.net)
             check_options(net, metadata.options)
             check_options(net, {"image_size": metadata.image_size})
-        pipeline_name(metadata.preprocessing or "inception")
+        if metadata.preprocessing not in (None, CUSTOM):
+            pipeline_name(metadata.preprocessing or "")
     except UsageError as error:
         raise CheckpointError(f"The metadata of {title} is wrong. {error}") from None
 

@@ -67,11 +67,15 @@ def fetch_from_hub(repository: str) -> Path:
         ) from error
 
 
+def is_from_a_run(path: Path) -> bool:
+    """Whether a checkpoint is named as slim's trainer names them. That used its own defaults."""
+    return bool(re.fullmatch(r"model\.ckpt-\d+", path.name))
+
+
 def trained_with(net: str, num_classes: int | None, path: Path) -> tuple[str | None, int | None]:
     """The preprocessing and the image size of a release, where they are not slim's defaults."""
     if size := re.search(r"mobilenet_v\d_[\d.]+_(\d+)", path.name):
         return None, int(size[1])
-    from_a_run = re.fullmatch(r"model\.ckpt-\d+", path.name)  # slim's trainer used its default.
-    if net.startswith("resnet_v2") and num_classes == 1001 and not from_a_run:
+    if net.startswith("resnet_v2") and num_classes == 1001 and not is_from_a_run(path):
         return "inception", 299
     return None, None

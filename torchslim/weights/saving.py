@@ -8,15 +8,19 @@ import numpy as np
 import torch
 from torch import nn
 
-from torchslim.data.transforms.preprocessing import Preprocessing
 from torchslim.errors import UsageError
 from torchslim.io import archive, state_file
-from torchslim.io.files import PathLike
+from torchslim.io.files import PathLike, local_path
 from torchslim.io.locate import prefix_of
 from torchslim.io.writing import write_bundle
 from torchslim.nets.net import AUX, Net, initialise
+from torchslim.weights.describing import (
+    following_its_head,
+    metadata_of,
+    require_loadable,
+    require_readable,
+)
 from torchslim.weights.flatten import find_flattens
-from torchslim.weights.metadata import Metadata
 from torchslim.weights.naming import Variable, variables_of
 from torchslim.weights.source import STATE_SUFFIXES
 from torchslim.weights.state_files import write_state_file
@@ -47,10 +51,14 @@ def save(
         The path to load it from.
     """
     model, target = unwrapped(model), destination(path)
+    if isinstance(model, Net):
+        model = following_its_head(model)
+        require_loadable(model)
     metadata = metadata_of(model)
-    metadata.input_shape = list(input_shape) if input_shape else None
+    metadata.input_shape = None if input_shape is None else [*map(int, input_shape)]
     if global_step is not None:
-        metadata.global_step = global_step
+        metadata.global_step = int(global_step)
+    require_readable(metadata)
     if target.suffix.lower() in STATE_SUFFIXES:
         write_state_file(target, model.state_dict(), metadata)
         return target
@@ -69,7 +77,7 @@ def save(
 
 def destination(path: PathLike) -> Path:
     """The path that `save` writes to. A folder means `model.ckpt` in it."""
-    target = Path(path).expanduser()
+    target = local_path(path)
     if target.is_dir() or str(path).endswith(("/", "\\")):
         return target / "model.ckpt"
     if target.name.lower().endswith(_OTHER_FORMATS):
@@ -89,16 +97,6 @@ def unwrapped(model: nn.Module) -> nn.Module:
 
 def top_scope(model: nn.Module) -> str:
     return f"{model.scope}/" if isinstance(model, Net) else ""
-
-
-def metadata_of(model: nn.Module) -> Metadata:
-    if not isinstance(model, Net):
-        return Metadata()
-    metadata = Metadata(model.name, dict(model.options), labels=model.labels)
-    metadata.labels_offset, metadata.global_step = model.labels_offset, model.global_step
-    if isinstance(model.transform, Preprocessing):
-        metadata.preprocessing, metadata.image_size = model.transform.name, model.transform.size
-    return metadata
 
 
 def model_arrays(

@@ -9,7 +9,7 @@ import numpy as np
 from torchslim.errors import CheckpointError, UsageError, suggestion
 from torchslim.io import Checkpoint, read_checkpoint
 from torchslim.io.checkpoint import ArrayCheckpoint
-from torchslim.io.files import PathLike, reading
+from torchslim.io.files import PathLike, local_path, reading
 from torchslim.io.frozen import FrozenGraph
 from torchslim.io.metadata_file import decode, read_metadata
 from torchslim.io.v2 import V2Checkpoint
@@ -101,12 +101,12 @@ def _open(given: PathLike) -> Weights:
         return _open_state_file(fetch_from_hub(str(given).removeprefix(HUB_PREFIX)), str(given))
     if net := net_named(given):
         given = fetch_release(net)
-    path = Path(given).expanduser()
+    path = local_path(given)
     if path.suffix.lower() in STATE_SUFFIXES:
         return _open_state_file(path, str(given))
     arrays, metadata = read_checkpoint(given), None
     if isinstance(arrays, V2Checkpoint):
-        content = read_metadata(arrays.path, arrays.fingerprint)
+        content = read_metadata(arrays.path, arrays.fingerprint, arrays.metadata_text)
         metadata = None if content is None else Metadata.from_json(content, arrays.path)
     elif isinstance(arrays, FrozenGraph):
         content = decode(arrays.metadata_text, path) if arrays.metadata_text else None

@@ -9,17 +9,21 @@ from pathlib import Path
 from typing import Any
 
 from torchslim.data import sources
-from torchslim.data.builder.committing import committing, finish_pending
 from torchslim.data.builder.encoding import encode_example
 from torchslim.data.builder.survey import Surveyed, deal, report, survey
+from torchslim.data.class_names import labels_file_in
 from torchslim.data.dataset import in_threads
+from torchslim.data.open import unpacked
 from torchslim.data.records.shards import is_record_file
 from torchslim.data.sources import Item, public
+from torchslim.data.sources.dataset import find_pixel_range
 from torchslim.data.sources.items import labels_of, number_classes
-from torchslim.data.splits import UNSPLIT, split_in
+from torchslim.data.splits import UNSPLIT, split_in, training_split
+from torchslim.data.transforms.pixel_range import Range
 from torchslim.errors import DataError, UsageError, listing
-from torchslim.io import archive
-from torchslim.io.files import PathLike, atomic_write, reading, visible
+from torchslim.io.committing import committing, finish_pending
+from torchslim.io.file_kinds import other_kind_of
+from torchslim.io.files import PathLike, atomic_write, local_path, reading, visible
 from torchslim.io.records import frame
 from torchslim.settings.data import BuildSettings
 
@@ -30,11 +34,13 @@ _UNSHARDED_IN_SLIM = "cifar10", "mnist"
 def build_dataset(source: PathLike, folder: PathLike, **settings: Any) -> dict[str, Counter[str]]:
     """Writes the records and their label file into `folder`. Returns each split's class counts.
 
-    `source` is a folder, a list or annotation file, or `flowers`, `cifar10` or `mnist`.
-    `settings` are the flags of `torchslim dataset`.
+    Args:
+        source: A folder, an archive, a list or annotation file, or `flowers`, `cifar10` or `mnist`.
+        folder: Where the records go.
+        **settings: The flags of `torchslim dataset`.
     """
-    options, path = BuildSettings.from_keywords(**settings), Path(source).expanduser()
-    target, fraction = Path(folder).expanduser(), options.validation_fraction
+    options, path = BuildSettings.from_keywords(**settings), local_path(source)
+    target, fraction = local_path(folder), options.validation_fraction
     with reading(path, DataError):
         holds_data = path.is_dir() and not all(
             is_record_file(entry) or entry.name == "labels.txt" for entry in visible(path)
@@ -52,11 +58,15 @@ def build_dataset(source: PathLike, folder: PathLike, **settings: Any) -> dict[s
 def _local_items(path: Path, options: BuildSettings) -> tuple[list[Item], Path]:
     if not path.exists():
         raise DataError(f"There is nothing at {path}. Pass a path, or {listing(public.PUBLIC)}.")
-    if path.name.lower().endswith(archive.SUFFIXES):
-        path = archive.unpacked(path, DataError)
-    elif path.is_file() and not sources.is_listing(path):
-        raise DataError(f"{path} is not a list or annotation file. Pass its folder, or a .csv.")
-    items = sources.read_items(path, options.label_key)
+    path = unpacked(path)
+    if path.is_file() and not sources.is_listing(path):
+        what = (
+            other_kind_of(path, "a list of images")
+            or "not a list or annotation file. Pass its folder, or a .csv"
+        )
+        raise DataError(f"{path} is {what}.")
+    hints = sources.Hints(options.label_key, options.image_key, options.data_format == "folders")
+    items = sources.read_items(path, hints)
     if path.is_dir():
         return items, path
     split = split_in(path.stem) or UNSPLIT
@@ -72,9 +82,15 @@ def build_from_items(
     fraction: float | None,
 ) -> dict[str, Counter[str]]:
     name = re.sub(r"[^\w-]+", "_", name).strip("_") or "data"
-    items, names = number_classes(items, home, Path(options.labels) if options.labels else None)
+    pinned = local_path(options.labels) if options.labels else None
+    items, names = number_classes(_labelled(items), home, pinned, bool(options.label_key))
     detection = items[0].boxes is not None
     items, names = _checked_ids(items, names, detection)
+    if names and not (
+        detection or pinned or items[0].class_name or (home and labels_file_in(home))
+    ):
+        _require_trained(items, names)
+    pixel_range = find_pixel_range(items, options.pixel_range)
     label_file = "label_map.pbtxt" if detection else "labels.txt"
     label_text = _label_text(names or [], detection)
     splits = deal(survey(items, options.seed), fraction)
@@ -88,11 +104,32 @@ def build_from_items(
     outdated = _outdated(folder, name, splits, folder / label_file, label_text, options.overwrite)
     with committing(folder, outdated) as stage:
         for split, entries in splits.items():
-            _write_split(stage, name, split, entries, names, options)
+            _write_split(stage, name, split, entries, names, options, pixel_range)
         if label_text:
             with atomic_write(stage / label_file) as file:
                 file.write(label_text)
     return counts
+
+
+def _labelled(items: Sequence[Item]) -> list[Item]:
+    lacking = [item for item in items if item.label is None and item.boxes is None]
+    if len(lacking) == len(items):
+        raise DataError(
+            items[0].problem or "The images have no labels. Give the list a column of them."
+        )
+    report("Images with no label, left out", [item.problem or item.name for item in lacking])
+    return [item for item in items if item.label is not None or item.boxes is not None]
+
+
+def _require_trained(items: Sequence[Item], names: Sequence[str]) -> None:
+    """Refuses a class that only a held-out split has. It is most often a misspelling."""
+    split = training_split({item.split for item in items})
+    trained = {item.label for item in items if item.split == split}
+    if split and (strays := [name for label, name in enumerate(names) if label not in trained]):
+        raise DataError(
+            f"The training split lacks the classes {listing(strays)}. Rename them to its own, or "
+            "list every class in a file and pass it as --labels."
+        )
 
 
 def _checked_ids(
@@ -133,7 +170,7 @@ def _outdated(
     if not folder.is_dir():
         return []
     finish_pending(folder)
-    pattern = f"{re.escape(name)}_({'|'.join(splits)})"
+    pattern = f"{re.escape(name)}_({'|'.join(map(re.escape, splits))})"
     records = list(filter(is_record_file, visible(folder)))
     ours = [file for file in records if re.match(rf"{pattern}(_\d+-of-\d+)?\.tfrecord$", file.name)]
     if ours and not overwrite:
@@ -156,12 +193,13 @@ def _write_split(
     entries: Sequence[Surveyed],
     names: Sequence[str] | None,
     options: BuildSettings,
+    pixel_range: Range | None,
 ) -> None:
     by_size = math.ceil(sum(entry.size for entry in entries) / _SHARD_BYTES)
     single = name in _UNSHARDED_IN_SLIM and not options.num_shards
     count = 1 if single else min(options.num_shards or by_size, len(entries))
     records = in_threads(
-        lambda n: frame(encode_example(entries[n], names, options.max_side)),
+        lambda n: frame(encode_example(entries[n], names, options.max_side, pixel_range)),
         len(entries),
         f"Writing {split}",
     )

@@ -10,18 +10,23 @@ from PIL import Image
 
 from torchslim.data.builder.survey import Surveyed
 from torchslim.data.records import schema
-from torchslim.data.transforms import images
+from torchslim.data.transforms import images, viewing
+from torchslim.data.transforms.pixel_range import Range
 from torchslim.io.example import serialize_example
 
 
-def encode_example(entry: Surveyed, names: Sequence[str] | None, max_side: int | None) -> bytes:
-    data, height, width = _stored_image(entry, max_side)
+def encode_example(
+    entry: Surveyed, names: Sequence[str] | None, max_side: int | None, pixel_range: Range | None
+) -> bytes:
+    data, height, width = _stored_image(entry, max_side, pixel_range)
     features: dict[str, tuple[Any, str]] = {
         schema.IMAGE_KEY: (data, "byte"),
         "image/format": ((images.format_of(data) or "").encode(), "byte"),
         "image/height": (height, "int"),
         "image/width": (width, "int"),
     }
+    if pixel_range:  # So that a model trained on these can be given the files themselves.
+        features[schema.RANGE_KEY] = list(pixel_range), "float"
     if entry.item.boxes is None:
         features[schema.LABEL_KEY] = entry.item.label, "int"
     else:
@@ -29,19 +34,25 @@ def encode_example(entry: Surveyed, names: Sequence[str] | None, max_side: int |
     return serialize_example(features)
 
 
-def _stored_image(entry: Surveyed, max_side: int | None) -> tuple[bytes, int, int]:
-    """JPEG and PNG stay as they are unless they must shrink. Anything else becomes PNG."""
+def _stored_image(
+    entry: Surveyed, max_side: int | None, pixel_range: Range | None
+) -> tuple[bytes, int, int]:
+    """The bytes to store, which TensorFlow decodes to the picture that a viewer shows.
+
+    JPEG and PNG stay as they are if they can. Any other format becomes PNG.
+    """
     pixels, data = entry.item.pixels, b""
     scale = min((max_side or 1e9) / max(entry.height, entry.width), 1)
     if pixels is None:
         data = images.read_file(entry.item.name)
-        if images.format_of(data) and scale == 1:
+        if images.format_of(data) and scale == 1 and not viewing.looks_otherwise(data):
             return data, entry.height, entry.width
-        pixels = images.decode(data)
+        pixels = viewing.in_range(viewing.decode(data), pixel_range)
     height, width = (max(round(side * scale), 1) for side in (entry.height, entry.width))
     picture = images.to_pillow(pixels).resize((width, height), Image.Resampling.LANCZOS)
     encoded = io.BytesIO()
-    picture.save(encoded, "JPEG" if images.format_of(data) == "jpg" else "PNG", quality=95)
+    format = "JPEG" if images.format_of(data) == "jpg" else "PNG"
+    picture.save(encoded, format, quality=95, subsampling=0)
     return encoded.getvalue(), height, width
 
 
@@ -59,8 +70,7 @@ def _detection_features(
         schema.BOX_TEXT_KEY: ([(names[n] if names else str(n)).encode() for n in labels], "byte"),
     }
     for edge, key in enumerate(schema.BOX_KEYS):
-        side = entry.height if edge % 2 else entry.width
-        features[key] = [box.edges[edge] / side for box in boxes], "float"
+        features[key] = [box.edges[edge] for box in boxes], "float"
     for flag in "occluded", "difficult", "truncated":
         features[f"image/object/{flag}"] = [int(getattr(box, flag)) for box in boxes], "int"
     return features

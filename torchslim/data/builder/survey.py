@@ -1,25 +1,28 @@
 """The builder's first pass: checks every image, and deals the good ones into splits."""
 
-import hashlib
 import logging
+import re
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from torchslim.data import holdout
 from torchslim.data.dataset import in_threads
 from torchslim.data.sources import Item
+from torchslim.data.sources.boxes import placed_boxes
+from torchslim.data.sources.items import FRACTIONS
 from torchslim.data.splits import TEST, TRAINING, UNSPLIT, VALIDATION
-from torchslim.data.transforms import images
+from torchslim.data.transforms import images, viewing
 from torchslim.errors import DataError
 
 log = logging.getLogger(__name__)
 
-_EXIF_ORIENTATION = 0x0112
-
 
 class Surveyed(NamedTuple):
-    item: Item  # With its boxes inside the image.
-    digest: bytes  # Of the seed and the content, so no file system's order or naming matters.
+    """An image that can be read, with its size once it is upright."""
+
+    item: Item  # With its boxes inside the upright image, from 0 to 1.
+    digest: int
     size: int
     height: int
     width: int
@@ -45,54 +48,51 @@ def report(kind: str, names: Sequence[str]) -> None:
 
 
 def _examine(item: Item, seed: int) -> tuple[Surveyed | None, list[tuple[str, str]]]:
-    notes = []
+    """Decodes an image. Returns it, or None, with the kind and the place of each fault."""
     try:
         data = images.read_file(item.name) if item.pixels is None else item.pixels.tobytes()
-        height, width, _ = (images.decode(data) if item.pixels is None else item.pixels).shape
+        height, width, _ = (viewing.decode(data) if item.pixels is None else item.pixels).shape
     except images.BadImage as fault:
         return None, [("Unreadable images, left out", f"{item.name}: {fault}")]
-    if images.format_of(data) == "jpg" and item.pixels is None and _is_rotated(data):
-        notes.append(("Images whose EXIF rotation is ignored, as in TensorFlow", item.name))
+    notes, kept = [], []
     if item.boxes:
-        kept = []
-        for box in item.boxes:
-            limits = width, height, width, height
-            edges = [min(max(edge, 0), most) for edge, most in zip(box.edges, limits, strict=True)]
+        placed = placed_boxes(item, height, width, viewing.orientation_of(data))
+        for box, edges, inside in zip(item.boxes, placed, placed.clip(0, 1), strict=True):
             place = f"{item.name} ({width}x{height}): {', '.join(f'{e:g}' for e in box.edges)}"
-            if not (edges[0] < edges[2] and edges[1] < edges[3]):
+            if not (inside[:2] < inside[2:]).all():
                 notes.append(("Boxes that are empty or outside the image, left out", place))
                 continue
-            if tuple(edges) != box.edges:
+            if (inside != edges).any():
                 notes.append(("Boxes partly outside the image, clipped", place))
-            kept.append(box._replace(edges=tuple(edges)))
-        item = item._replace(boxes=tuple(kept))
-    digest = hashlib.sha256(b"%d:%s" % (seed, data)).digest()
-    return Surveyed(item, digest, len(data), height, width), notes
-
-
-def _is_rotated(jpeg: bytes) -> bool:
-    try:
-        return images.open_with_pillow(jpeg).getexif().get(_EXIF_ORIENTATION, 1) in range(2, 9)
-    except images.BadImage:
-        return False
+            kept.append(box._replace(edges=tuple(inside.tolist())))
+        item = item._replace(boxes=tuple(kept), frame=FRACTIONS)
+    return Surveyed(item, holdout.digest_of(data, seed), len(data), height, width), notes
 
 
 def deal(entries: Sequence[Surveyed], fraction: float | None) -> dict[str, list[Surveyed]]:
-    """The splits under slim's names, with `fraction` of each class held out of training."""
-    unsplit = all(entry.item.split == UNSPLIT for entry in entries)
-    slim_names = {word: group[0] for group in (TRAINING, VALIDATION, TEST) for word in group}
-    slim_names[UNSPLIT] = "train" if unsplit else "unlisted"
+    """Sorts the images into splits under slim's names, and holds `fraction` of each class out."""
+    present = {entry.item.split for entry in entries}
+    slim_names = {}
+    for group in (*TRAINING, UNSPLIT), VALIDATION, TEST:  # A name goes to one split only.
+        if first := next((word for word in group if word in present), None):
+            slim_names[first] = group[0]
     splits = defaultdict(list)
     for entry in entries:
-        splits[slim_names.get(entry.item.split, entry.item.split)].append(entry)
-    fraction = 0.1 * unsplit if fraction is None else fraction
+        own = (
+            "unlisted"
+            if entry.item.split == UNSPLIT
+            else re.sub(r"[\W_]+", "", entry.item.split.lower())
+        )
+        splits[slim_names.get(entry.item.split, own)].append(entry)
+    if fraction is None:
+        fraction = holdout.DEFAULT_FRACTION if splits.keys() == {"train"} else 0
     if fraction and "validation" in splits:
         raise DataError("The source has a validation split. Leave out --validation_fraction.")
     if fraction and "train" in splits:
         chosen = _held_out(splits["train"], fraction)
         splits["validation"] = [entry for entry in splits["train"] if entry.digest in chosen]
         splits["train"] = [entry for entry in splits["train"] if entry.digest not in chosen]
-    homes: dict[bytes, dict[str, str]] = defaultdict(dict)
+    homes: dict[int, dict[str, str]] = defaultdict(dict)
     for split, members in splits.items():
         for entry in members:
             homes[entry.digest][split] = f"{entry.item.name} ({split})"
@@ -105,19 +105,12 @@ def _order(split: str) -> tuple[bool, bool, str]:
     return split != "train", split != "validation", split
 
 
-def _held_out(entries: Sequence[Surveyed], fraction: float) -> set[bytes]:
-    """Copies of an image stay together. An image with boxes counts for its rarest class."""
+def _held_out(entries: Sequence[Surveyed], fraction: float) -> set[int]:
+    """Chooses the digests to hold out. An image with boxes counts for its rarest class."""
     box_counts = Counter(box.label for entry in entries for box in entry.item.boxes or ())
-    strata: dict[str, dict[bytes, None]] = defaultdict(dict)
-    for entry in entries:
-        labels = sorted({box.label for box in entry.item.boxes or ()})
-        label = min(labels, key=box_counts.__getitem__, default=entry.item.label)
-        strata[str(label)][entry.digest] = None
-    chosen: list[bytes] = []
-    seen = 0
-    for label in sorted(strata):
-        digests = list(strata[label])
-        seen += len(digests)
-        # Carrying the rounding from class to class makes the total come out right.
-        chosen += digests[: min(round(seen * fraction) - len(chosen), len(digests) - 1)]
-    return set(chosen)
+
+    def class_of(item: Item) -> object:
+        labels = sorted({box.label for box in item.boxes or ()})
+        return min(labels, key=box_counts.__getitem__, default=item.label)
+
+    return holdout.choose(((entry.digest, class_of(entry.item)) for entry in entries), fraction)

@@ -8,18 +8,18 @@ from pathlib import Path
 import numpy as np
 
 from torchslim.data.class_names import ids_by_key, name_key
-from torchslim.data.dataset import SKIP_HINT, WHOLE_IMAGE, ImageDataset, Sample
+from torchslim.data.dataset import WHOLE_IMAGE, ImageDataset, Sample
 from torchslim.data.records.index import IndexBuilder, RecordIndex, parse
-from torchslim.data.records.schema import RecordSchema, infer_schema
+from torchslim.data.records.schema import RecordSchema
 from torchslim.errors import DataError, plural
 from torchslim.io.cache import cache_path, digest, stamp
 from torchslim.io.compression import plain_records
-from torchslim.io.example import Features
+from torchslim.io.example import Features, values_of
 from torchslim.io.files import opened
 from torchslim.io.records import BadRecord, read_record, scan_records
 from torchslim.settings.data import DataSettings
 
-_INDEX_VERSION = 3
+_INDEX_VERSION = 4
 _SAMPLE_COUNT, _SAMPLE_BYTES = 128, 1 << 24
 
 
@@ -27,11 +27,10 @@ class RecordDataset(ImageDataset):
     """A dataset of TFRecord files. It holds none open, so it works in any worker process."""
 
     def __init__(
-        self, files: Sequence[Path], split: str, options: DataSettings, labelled: bool = True
+        self, files: Sequence[Path], split: str, options: DataSettings, schema: RecordSchema
     ) -> None:
-        self.files, self.split = list(files), split
+        self.files, self.split, self.features = list(files), split, schema
         self._plain = [plain_records(f.absolute(), options.skip_bad_records) for f in files]
-        self.features = self._infer_schema(options, labelled)
         if options.crop_boxes and not self.features.has_boxes:
             raise DataError(f"{files[0]} has no boxes to crop. Leave out --crop_boxes.")
         self.is_detection = (
@@ -52,32 +51,6 @@ class RecordDataset(ImageDataset):
         self.rows["label"] = np.array([ids[name_key(name)] for name in own])[self.labels]
         return [*names, *others.values()]
 
-    def _infer_schema(self, options: DataSettings, labelled: bool) -> RecordSchema:
-        samples: list[Features] = []
-        faults, size = [], 0
-        spread = self._plain[:: max(len(self._plain) // 4, 1)]
-        for file in [*spread, *self._plain]:  # Then the rest, in case those were empty.
-            if samples and (len(samples) >= _SAMPLE_COUNT or file not in spread):
-                break
-            records = scan_records(file, lambda n, fault: faults.append((n, file, fault)))  # noqa: B023
-            for _, _, payload in islice(records, _SAMPLE_COUNT // min(len(spread), 4)):
-                with suppress(BadRecord):  # The index names it.
-                    samples += filter(None, [parse(payload)])
-                if (size := size + len(payload)) > _SAMPLE_BYTES:
-                    break
-        if not samples and faults:
-            raise DataError("Cannot use record {} of {}: {}. Copy it again.".format(*faults[0]))
-        if not samples:
-            raise DataError(f"{self.files[0]} holds no tf.train.Example records.")
-        try:
-            return infer_schema(samples, options, labelled)
-        except BadRecord as fault:
-            raise DataError(
-                f"Cannot use a record of {self.files[0]}: {fault}. {SKIP_HINT}"
-            ) from None
-        except DataError as error:
-            raise DataError(f"{self.files[0]}: {error}") from None
-
     def _open_index(self, options: DataSettings) -> RecordIndex:
         how = self.features, options.crop_boxes, options.skip_bad_records
         path = cache_path("indexes", _INDEX_VERSION, [str(file) for file in self._plain], how)
@@ -92,15 +65,53 @@ class RecordDataset(ImageDataset):
         index.save(path, current)
         return index
 
+    def stamp(self) -> object:
+        return [(str(file), stamp(file)) for file in self._plain], self.features
+
+    def item_name(self, index: int) -> str:
+        row, key = self.rows[index], self.features.id_key
+        values = values_of(self._features_at(row), key) if key else ()
+        if not values or values[0] == b"":
+            return self.origin(index)
+        name = (
+            values[0].decode(errors="replace") if isinstance(values[0], bytes) else str(values[0])
+        )
+        return name if row["box"] == WHOLE_IMAGE else f"box {row['box']} in {name}"
+
     def _read(self, row: np.void) -> Sample:
+        return self.features.sample(self._features_at(row))
+
+    def _features_at(self, row: np.void) -> Features:
         path = self._plain[row["file"]]
         with opened(path, DataError) as file:
             size = file.seek(0, 2)
             file.seek(row["offset"])
             payload = read_record(file, size)
-        return self.features.sample(parse(payload))
+        return parse(payload)
 
     def origin(self, index: int) -> str:
         row = self.rows[index]
         place = f"record {row['record']} of {self.files[row['file']]}"
         return place if row["box"] == WHOLE_IMAGE else f"box {row['box']} in {place}"
+
+
+def sample_records(files: Sequence[Path], salvage: bool) -> list[Features]:
+    """The first records of a few files that are spread over a split."""
+    samples: list[Features] = []
+    faults, size = [], 0
+    spread = files[:: max(len(files) // 4, 1)]
+    for file in [*spread, *files]:  # Then the rest, in case those were empty.
+        if samples and (len(samples) >= _SAMPLE_COUNT or file not in spread):
+            break
+        plain = plain_records(file.absolute(), salvage)
+        records = scan_records(plain, lambda n, fault: faults.append((n, file, fault)))  # noqa: B023
+        for _, _, payload in islice(records, _SAMPLE_COUNT // min(len(spread), 4)):
+            with suppress(BadRecord):  # The index names it.
+                samples += filter(None, [parse(payload)])
+            if (size := size + len(payload)) > _SAMPLE_BYTES:
+                break
+    if not samples and faults:
+        raise DataError("Cannot use record {} of {}: {}. Copy it again.".format(*faults[0]))
+    if not samples:
+        raise DataError(f"{files[0]} holds no tf.train.Example records.")
+    return samples

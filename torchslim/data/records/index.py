@@ -2,7 +2,7 @@
 
 import json
 import logging
-import zipfile
+import re
 from array import array
 from collections import Counter
 from collections.abc import Sequence
@@ -13,11 +13,13 @@ import numpy as np
 from google.protobuf.message import DecodeError
 from tqdm import tqdm
 
+from torchslim.data.class_names import name_key
 from torchslim.data.dataset import NO_LABEL, ROW, SKIP_HINT, WHOLE_IMAGE
 from torchslim.data.records import schema as keys
 from torchslim.data.records.labels import resolve_bytes, stored_label
 from torchslim.data.records.schema import RecordSchema, boxes_of
 from torchslim.errors import DataError, TorchslimError
+from torchslim.io.cache import UNREADABLE_ARRAYS
 from torchslim.io.example import Features, parse_example, texts_of, values_of
 from torchslim.io.files import atomic_write
 from torchslim.io.records import BadRecord, scan_records
@@ -52,7 +54,7 @@ class RecordIndex:
                 stored_stamp, names, skipped, boxes, by_name = json.loads(str(stored["notes"]))
                 if stored_stamp == stamp:
                     return cls(stored["rows"], dict(names), skipped, Counter(dict(boxes)), by_name)
-        except (OSError, ValueError, KeyError, EOFError, RuntimeError, zipfile.BadZipFile):
+        except UNREADABLE_ARRAYS:
             pass
         return None
 
@@ -70,12 +72,15 @@ class IndexBuilder:
         self._columns = {"file": array("i"), "record": array("i"), "offset": array("q")}
         self._columns |= {"box": array("i"), "label": array("i")}
         self._byte_labels: dict[bytes, int] = {}
+        self._texts_vary = False
         self._index = RecordIndex(np.zeros(0, ROW), {}, [], Counter())
 
     def build(self, files: Sequence[Path], plain_files: Sequence[Path]) -> RecordIndex:
         for number in tqdm(range(len(files)), "Indexing", leave=False, disable=None, delay=0.5):
             self._scan(number, files[number], plain_files[number])
         index = self._index
+        if self._texts_vary:  # Then they are captions, and not the classes' names.
+            index.names = {}
         index.rows = np.empty(len(self._columns["file"]), ROW)
         for name, column in self._columns.items():
             index.rows[name] = column
@@ -108,13 +113,17 @@ class IndexBuilder:
                 add_box(box)
                 add_label(label)
 
+    def _name(self, label: int, text: str) -> None:
+        known = self._index.names.setdefault(label, text)
+        self._texts_vary |= known != text and name_key(known) != name_key(text)
+
     def _items(self, features: Features) -> list[tuple[int, int]]:
         """The box and the label of each item that a record gives."""
         key, index = self._layout.label_key, self._index
         if self._layout.has_boxes and (key is None or self._options.crop_boxes):
             labels = boxes_of(features)[1].tolist()
             for label, text in zip(labels, texts_of(features, keys.BOX_TEXT_KEY), strict=False):
-                index.names.setdefault(label, text)
+                self._name(label, text)
             index.box_counts.update(labels)
             return [*enumerate(labels)] if self._options.crop_boxes else [(WHOLE_IMAGE, NO_LABEL)]
         if key is None:
@@ -124,6 +133,7 @@ class IndexBuilder:
             raise BadRecord(f"{key} is a number in some records and text in others")
         if isinstance(stored, bytes):
             return [(WHOLE_IMAGE, self._byte_labels.setdefault(stored, len(self._byte_labels)))]
-        if stored not in index.names and (texts := texts_of(features, keys.TEXT_KEY)):
-            index.names[stored] = "".join(texts)
+        text_key = re.sub("label$", "text", key)  # Such as `image/class/text`.
+        if "/" in key and text_key != key and (text := "".join(texts_of(features, text_key))):
+            self._name(stored, text)
         return [(WHOLE_IMAGE, stored)]

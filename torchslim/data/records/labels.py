@@ -2,13 +2,15 @@
 
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 
 from torchslim import limits
 from torchslim.data.dataset import NO_LABEL
-from torchslim.errors import DataError, listing
+from torchslim.data.records.raw_pixels import parse_array
+from torchslim.errors import LabelError, listing
 from torchslim.io.records import BadRecord
 
 
@@ -32,6 +34,10 @@ def checked_label(value: float, key: str) -> int:
 
 def resolve_bytes(distinct: Sequence[bytes], key: str) -> tuple[list[int], dict[int, str]]:
     """The label that each distinct value stands for, and the class names if they are names."""
+    arrays = [array for value in distinct if (array := parse_array(value)) is not None]
+    if len(arrays) == len(distinct):
+        with suppress(BadRecord):
+            return [int(stored_label(array.ravel().tolist(), key)) for array in arrays], {}
     texts = [value.decode(errors="replace") for value in distinct]
     if all(re.fullmatch("[0-9]{1,18}", text) and int(text) < limits.CLASSES for text in texts):
         return [int(text) for text in texts], {}
@@ -40,7 +46,7 @@ def resolve_bytes(distinct: Sequence[bytes], key: str) -> tuple[list[int], dict[
             if len(distinct[0]) % dtype.itemsize == 0 and (labels := _as(dtype, distinct, key)):
                 return labels, {}
     if not all(text and text.isprintable() and "\ufffd" not in text for text in texts):
-        raise DataError(
+        raise LabelError(
             f"{key} holds neither numbers, one-hot rows nor names: {listing(distinct, 2)[:80]}. "
             "Choose another feature with --label_key."
         )

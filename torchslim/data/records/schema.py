@@ -10,7 +10,7 @@ from torchslim.data.dataset import Sample
 from torchslim.data.records.labels import checked_label
 from torchslim.data.records.raw_pixels import RawPixels, infer_raw_pixels, size_keys_of
 from torchslim.data.transforms import images
-from torchslim.errors import DataError, listing
+from torchslim.errors import DataError, LabelError, listing
 from torchslim.io.example import Features, kind_of, numbers_of, texts_of, values_of
 from torchslim.io.records import BadRecord
 from torchslim.settings.data import DataSettings
@@ -18,20 +18,25 @@ from torchslim.settings.data import DataSettings
 BOX_KEYS = tuple(f"image/object/bbox/{edge}" for edge in ("xmin", "ymin", "xmax", "ymax"))
 BOX_LABEL_KEY, BOX_TEXT_KEY = "image/object/class/label", "image/object/class/text"
 IMAGE_KEY, LABEL_KEY, TEXT_KEY = "image/encoded", "image/class/label", "image/class/text"
+RANGE_KEY = "image/pixel_range"  # Ours: black and white in the deep files that it was built from.
 
 _IMAGE_NAME = re.compile(r"image|img|pixel|^x$|^data$")
 _NOT_IMAGE_NAME = re.compile(r"label|mask|seg|name|path|class|key|sha\d|bbox|(^|[/_])id$")
 _LABEL_NAME = re.compile(r"label|lable|class|target|category|^y$")
+_ID_NAMES = r"(.*[/_])?(file_?name|file|path)|(image|img)[/_]?name", r"(.*[/_])?id|name|key"
 _BEST_LABEL_NAME = re.compile(r"(.*/)?labels?")
 
 
 @dataclass(frozen=True)
 class RecordSchema:
+    """Which features of a record hold what."""
+
     keys: tuple[str, ...]
     image_key: str
     label_key: str | None
     raw: RawPixels | None  # None for JPEG, PNG and the like.
     has_boxes: bool
+    id_key: str | None  # The feature that names each record.
 
     def sample(self, features: Features) -> Sample:
         pixels: bytes | np.ndarray
@@ -67,24 +72,37 @@ def infer_schema(
     samples: Sequence[Features], options: DataSettings, labelled: bool
 ) -> RecordSchema:
     first = samples[0]
-    for flag, key in ("--image_key", options.image_key), ("--label_key", options.label_key):
-        if key is not None and key not in first:
-            raise DataError(f"{flag}={key} is not in the records. {_keys_found(first)}")
+    for flag, key in (
+        ("--image_key", options.image_key),
+        ("--label_key", labelled and options.label_key),
+    ):
+        if key and key not in first:
+            failure = LabelError if flag == "--label_key" else DataError
+            raise failure(f"{flag}={key} is not in the records. {_keys_found(first)}")
     image_key = options.image_key or _image_key(first)
     has_boxes = (labelled or options.crop_boxes) and any(BOX_KEYS[0] in each for each in samples)
     label_key = options.label_key or _label_key(first, image_key, has_boxes) if labelled else None
-    raw = None if _is_encoded(samples, image_key) else infer_raw_pixels(samples, image_key, options)
-    return RecordSchema(tuple(sorted(first)), image_key, label_key, raw, has_boxes)
+    raw = _raw_pixels(samples, image_key, options)
+    return RecordSchema(tuple(sorted(first)), image_key, label_key, raw, has_boxes, _id_key(first))
 
 
-def _is_encoded(samples: Sequence[Features], key: str) -> bool:
-    if kind_of(samples[0], key) != "bytes_list":
-        return False
-    if "".join(texts_of(samples[0], "image/format")).lower() in ("jpg", "jpeg", "png"):
-        return True
-    blobs = (blob for each in samples for blob in values_of(each, key)[:1])
+def _raw_pixels(samples: Sequence[Features], key: str, options: DataSettings) -> RawPixels | None:
+    """None for encoded images. The bytes outrank `image/format`, which scripts copy unchanged."""
+    blobs = [blob for each in samples for blob in values_of(each, key)[:1]]
     encoded = [isinstance(blob, bytes) and images.is_encoded(blob) for blob in blobs]
-    return 2 * sum(encoded) >= len(encoded)
+    if kind_of(samples[0], key) == "bytes_list" and 2 * sum(encoded) >= len(encoded):
+        return None
+    stated = "".join(texts_of(samples[0], "image/format")).lower()
+    if stated in ("jpg", "jpeg", "png") and any(encoded):  # The others are damaged.
+        return None
+    return infer_raw_pixels(samples, key, options)
+
+
+def _id_key(features: Features) -> str | None:
+    single = [key for key in sorted(features) if len(values_of(features, key)) == 1]
+    single = [key for key in single if not _LABEL_NAME.search(key.lower())]
+    found = (key for pattern in _ID_NAMES for key in single if re.fullmatch(pattern, key.lower()))
+    return next(found, None)
 
 
 def _image_key(features: Features) -> str:
@@ -117,7 +135,9 @@ def _label_key(features: Features, image_key: str, has_boxes: bool) -> str | Non
     if len(best or numeric or named) == 1:
         return (best or numeric or named)[0]
     if named or (not has_boxes and any(kind_of(features, key) == "int64_list" for key in others)):
-        raise DataError(f"Which feature holds the label? {_keys_found(features)} Pass --label_key.")
+        raise LabelError(
+            f"Which feature holds the label? {_keys_found(features)} Pass --label_key."
+        )
     return None
 
 

@@ -5,12 +5,11 @@ from collections import defaultdict
 from collections.abc import Iterable
 from pathlib import Path
 
-from torchslim.data.builder.committing import finish_pending
-from torchslim.data.splits import UNSPLIT, WORDS, split_in
+from torchslim.data.splits import UNSPLIT, WORDS, assign_splits, split_in
 from torchslim.data.transforms.images import SUFFIXES
 from torchslim.errors import DataError, listing
+from torchslim.io.committing import committed_entries, home_of
 from torchslim.io.compression import record_compression
-from torchslim.io.files import visible
 
 _RECORD_NAME = re.compile(
     r"(\.(tfrecords?|tfrec|tfr|records?)|\d-of-\d+)(\.(gz|gzip|zlib|z))?$", re.I
@@ -31,8 +30,7 @@ def is_record_file(path: Path) -> bool:
 
 def records_under(folder: Path, depth: int = 2) -> list[Path]:
     """Finds the record files in a folder, in its split folders, or in its only child folder."""
-    finish_pending(folder)
-    entries = visible(folder)
+    entries = committed_entries(folder)
     if files := list(filter(is_record_file, entries)):
         return files
     children = [entry for entry in entries if entry.is_dir()] if depth else []
@@ -42,11 +40,17 @@ def records_under(folder: Path, depth: int = 2) -> list[Path]:
 
 
 def by_split(files: Iterable[Path], root: Path | None) -> dict[str, list[Path]]:
-    """Files with no split word are one split if all are so, and else go by their own names."""
-    named = {
-        file: split_in(file.name) or (split_in(file.parent.name) if file.parent != root else None)
-        for file in files
-    }
+    """Sorts files into splits by their names, or else their folders'.
+
+    Files with no split word are one split if all are so, and else go by their own names.
+    """
+    homes = {file: home_of(file) for file in files}
+    folders = assign_splits({home: home.name for home in homes.values() if home != root})
+    of_folder = {home: split for split, home in folders.items()}
+    named = {}
+    for file, home in homes.items():
+        is_spare = home in of_folder and of_folder[home] != split_in(home.name)  # `val - Copy`.
+        named[file] = of_folder[home] if is_spare else split_in(file.name) or of_folder.get(home)
     any_named, splits = any(named.values()), defaultdict(list)
     for file, split in named.items():
         splits[split or (_own_split(file) if any_named else UNSPLIT)].append(file)

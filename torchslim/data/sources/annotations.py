@@ -1,13 +1,14 @@
 """Boxes in Pascal VOC's XML and in the YAML of the Bosch Small Traffic Lights set."""
 
-import os
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from xml.etree import ElementTree
 
 import yaml
 
-from torchslim.data.sources.items import Box, ImageFinder, Item
+from torchslim.data.sources.boxes import in_one_unit
+from torchslim.data.sources.finder import ImageFinder
+from torchslim.data.sources.items import Box, Item
 from torchslim.data.splits import UNSPLIT
 from torchslim.data.transforms.images import SUFFIXES
 from torchslim.errors import DataError
@@ -44,7 +45,12 @@ def read_voc(files: Sequence[Path]) -> list[Item]:
                 root = ElementTree.parse(stream).getroot()
             if root.tag == "annotation":
                 boxes = tuple(map(_voc_box, root.iterfind("object")))
-                items.append(Item(_voc_image(file, root.findtext("filename", "")), None, boxes))
+                frame = (
+                    float(root.findtext("size/width") or 0),
+                    float(root.findtext("size/height") or 0),
+                )
+                image = _voc_image(file, root.findtext("filename", ""))
+                items += in_one_unit([Item(image, None, boxes, frame=frame)], file)
         except (ElementTree.ParseError, ValueError) as error:
             raise DataError(f"{file} is not a whole Pascal VOC annotation: {error}.") from error
     return items
@@ -62,9 +68,8 @@ def _voc_box(element: ElementTree.Element) -> Box:
 def _voc_image(file: Path, stated: str) -> str:
     """The image named like the XML file comes first: renaming both leaves the old name inside."""
     find = ImageFinder(file)
-    suffixes = [Path(stated.strip()).suffix or ".jpg", *SUFFIXES[:4], ".JPG", ".JPEG", ".PNG"]
-    candidates = (find(file.stem + suffix) for suffix in suffixes)
-    found = next(filter(os.path.isfile, candidates), None)
+    suffixes = [Path(stated.strip()).suffix or ".jpg", *SUFFIXES, *map(str.upper, SUFFIXES)]
+    found = next(filter(None, (find.by_path(file.stem + suffix) for suffix in suffixes)), None)
     return found or find(stated.strip() or f"{file.stem}.jpg")
 
 
@@ -76,10 +81,11 @@ def read_bosch(file: Path) -> list[Item]:
         text = read_text(file, DataError)
         _require_plain_yaml(yaml.parse(text, loader))
         entries = yaml.load(text, loader)
-        return [
+        items = [
             Item(find(entry["path"]), None, tuple(map(_bosch_box, entry.get("boxes") or ())))
             for entry in entries
         ]
+        return in_one_unit(items, file)
     except (yaml.YAMLError, KeyError, TypeError, ValueError, AttributeError) as error:
         raise DataError(
             f"{file} is not a list of `path` and `boxes`, each with label, x_min, y_min, x_max "

@@ -1,17 +1,23 @@
 """One image of a dataset that is not yet in records, and how its class gets an id."""
 
 import logging
-import os
 import unicodedata
 from collections import Counter
-from collections.abc import Iterable, Sequence
-from pathlib import Path, PureWindowsPath
+from collections.abc import Collection, Iterable, Sequence
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
-from torchslim.data.class_names import as_list, ids_by_key, name_key, names_beside, names_by_id
-from torchslim.data.splits import UNSPLIT
+from torchslim.data.class_names import (
+    as_list,
+    ids_by_key,
+    labels_file_in,
+    name_key,
+    names_beside,
+    names_by_id,
+)
+from torchslim.data.splits import UNSPLIT, training_split
 from torchslim.errors import DataError, listing
 
 log = logging.getLogger(__name__)
@@ -21,65 +27,71 @@ Label = int | str  # An id, or a class name that is yet to get one.
 
 class Box(NamedTuple):
     label: Label
-    edges: tuple[float, ...]  # xmin, ymin, xmax, ymax in pixels.
+    edges: tuple[float, ...]  # xmin, ymin, xmax, ymax, within its item's frame.
     occluded: bool = False
     difficult: bool = False
     truncated: bool = False
 
 
 class Item(NamedTuple):
+    """An image, with its label or its boxes."""
+
     name: str  # The file's path, or the place in a binary file.
     label: Label | None = None
     boxes: tuple[Box, ...] | None = None  # None outside detection sets.
     split: str = UNSPLIT
     pixels: np.ndarray | None = None  # Where there is no file.
     class_name: str = ""  # Where the source fixes both the id and the name.
+    frame: tuple[float, float] | None = None  # The width and height that the boxes were drawn on.
+    problem: str = ""  # Why it has no label, where it ought to have one.
 
 
-class ImageFinder:
-    """Finds listed images from their list's folder, even by a path written on another machine."""
+class Hints(NamedTuple):
+    """What the readers are told beside the path."""
 
-    def __init__(self, listing_file: Path) -> None:
-        folder = listing_file.absolute().parent
-        stem = listing_file.stem
-        nearby = ["", "images", stem, "../JPEGImages", "../images", ".."]
-        self._roots = [os.path.normpath(folder / name) for name in nearby] + [str(Path.cwd())]
+    label_key: str | None = None
+    image_key: str | None = None
+    folders_only: bool = False
+    labelled: bool = True  # Whether labels are wanted at all.
+    class_names: Collection[str] = ()  # Of the training split, while another is read.
 
-    def __call__(self, written: str) -> str:
-        path = PureWindowsPath(written)
-        parts = path.parts[bool(path.anchor) :]
-        tails = [parts[n:] for n in range(len(parts))] if path.anchor else [parts]
-        candidates = [Path(written)] if Path(written).is_absolute() else []
-        candidates += [Path(root, *tail) for tail in tails for root in self._roots]
-        return str(
-            next(filter(os.path.isfile, candidates), candidates[0] if candidates else written)
-        )
+
+FRACTIONS = 1.0, 1.0  # The frame of boxes that run from 0 to 1.
 
 
 def number_classes(
-    items: Sequence[Item], folder: Path | None, pinned: Path | None = None
+    items: Sequence[Item], folder: Path | None, pinned: Path | None = None, other_key: bool = False
 ) -> tuple[list[Item], list[str] | None]:
-    """The items with ids for labels, and the names by id.
+    """Gives the items ids for labels. Returns them, with the names by id.
 
-    Ids come from `pinned`, else a labels.txt in `folder`, else the sorted names.
+    Ids come from `pinned`, else a labels.txt in `folder`, else the sorted names, with the training
+    split's first. `other_key` is as in `names_beside`.
     """
-    detection = items[0].boxes is not None
+    detection = any(item.boxes is not None for item in items)
     used = Counter(label for item in items for label in labels_of(item))
     if fixed := {item.label: item.class_name for item in items if item.class_name}:
         if pinned is None:
             return list(items), as_list(fixed)  # type: ignore[arg-type]
         items = [item._replace(label=item.class_name) for item in items]
         used = Counter(fixed.values())
-    if used and all(isinstance(label, int) for label in used):
+    if not used:
+        return list(items), None
+    if all(isinstance(label, int) for label in used):
         ids = np.array(list(used))
         if pinned is None:
-            return list(items), names_beside(
-                [folder] if folder else [], "label", ids, {}, lambda: ids
-            )
+            folders = [folder] if folder else []
+            return list(items), names_beside(folders, "label", ids, {}, lambda: ids, other_key)
         return list(items), names_by_id(pinned, int(ids.min() > 0 and detection))
-    if pinned is None and folder and (folder / "labels.txt").exists():
-        pinned = folder / "labels.txt"
-    names = names_by_id(pinned, detection) if pinned else [""] * detection + _sorted_names(used)
+    keys = {name_key(str(label)) for label in used}
+    beside = None if pinned or folder is None else labels_file_in(folder)
+    if beside and (not other_key or keys <= ids_by_key(names_by_id(beside)).keys()):
+        pinned = beside
+    if pinned:  # `1 cat` is the class cat, unless the data calls it `1 cat`.
+        readings = [names_by_id(pinned, first) for first in (int(detection), 1)]
+        names = next((each for each in readings if keys <= ids_by_key(each).keys()), readings[0])
+    else:
+        names = _sorted_names(used, items)
+        names = ["", *names] if detection else names
     by_key = ids_by_key(names)
     if unknown := sorted(str(label) for label in used if name_key(str(label)) not in by_key):
         raise DataError(f"{pinned} does not list the classes {listing(unknown)}. Add them to it.")
@@ -99,13 +111,16 @@ def labels_of(item: Item) -> Iterable[Label]:
     return () if item.label is None else (item.label,)
 
 
-def _sorted_names(used: Counter[Label]) -> list[str]:
+def _sorted_names(used: Counter[Label], items: Sequence[Item]) -> list[str]:
     spellings: dict[str, str] = {}
     for label, _ in used.most_common():
         name = unicodedata.normalize("NFC", str(label))
         if (chosen := spellings.setdefault(name_key(name), name)) != name:
             log.warning("Taking the class %r to be %r", name, chosen)
-    numeric = all(
-        name.isdecimal() and len(name) < 19 for name in spellings.values()
-    )  # Else 10 would come before 2.
-    return sorted(spellings.values(), key=int if numeric else str)
+    # In the order of their text, 10 would come before 2.
+    numeric = all(name.isdecimal() and len(name) < 19 for name in spellings.values())
+    names = sorted(spellings.values(), key=int if numeric else str)
+    split = training_split({item.split for item in items})
+    trained = {label for item in items if item.split == split for label in labels_of(item)}
+    keys = {name_key(str(label)) for label in trained}
+    return sorted(names, key=lambda name: name_key(name) not in keys)

@@ -1,116 +1,141 @@
-"""List files and CSVs: a path and a label on each line, or a path and a box."""
+"""List files and CSVs: an image and a label on each line, or an image and a box."""
 
-import math
+import logging
 import re
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 from torchslim import limits
-from torchslim.data.sources.items import Box, ImageFinder, Item, Label
-from torchslim.data.splits import UNSPLIT, WORDS
+from torchslim.data.class_names import ids_by_key, labels_file_in, name_key, names_by_id
+from torchslim.data.sources.boxes import in_one_unit, number_reader
+from torchslim.data.sources.columns import Columns, cell_at
+from torchslim.data.sources.finder import ImageFinder
+from torchslim.data.sources.items import Box, Hints, Item, Label
 from torchslim.data.transforms.images import SUFFIXES
 from torchslim.errors import DataError, listing
 from torchslim.io.text_table import Row, TextTable, read_table
 
-_LABEL_HEADINGS = "label", "class", "classname", "labelname", "category", "target", "classid", "y"
-_EDGE_HEADINGS = ("xmin", "x1", "left"), ("ymin", "y1", "top")
-_EDGE_HEADINGS += ("xmax", "x2", "right"), ("ymax", "y2", "bottom")  # type: ignore[assignment]
+log = logging.getLogger(__name__)
+
 _PATH = rf".*(?:{'|'.join(map(re.escape, SUFFIXES))})"
 _PATH_FIRST = re.compile(rf"\"?({_PATH})\"?\s+(.+)", re.I)
 _PATH_LAST = re.compile(rf"(\d+)\s+\"?({_PATH})\"?", re.I)
+_WHOLE_NUMBER = re.compile(r"(\d{1,18})([.,]0*)?")
+# What spreadsheets, pandas, R and databases write for a missing value.
+_MISSING = re.compile(r"#[A-Z/0]+[!?]|#N/?[AVDB]|[Nn]/[Aa]|NaN|nan|NA|<NA>|NULL|null|\\N")
+_MISSING_AMONG_NUMBERS = "none", "na", "-", "--", "?", "."
 
 
-def read_list(path: Path, label_column: str | None) -> list[Item]:
-    table = read_table(path, lambda row: any(map(_is_image, row)), _split_on_spaces)
+def read_list(path: Path, hints: Hints) -> list[Item]:
+    """Reads a list. A row with no label gives an item with a `problem`."""
+    find = ImageFinder(path)
+    table, is_image = _read_rows(path, find)
     if not table.rows:
         return []
-    columns, find = _Columns(table, label_column), ImageFinder(path)
+    columns = Columns.of(table, is_image, hints)
+    _account_for_leading_rows(table, columns)
+    read_label = _label_reader(table, columns)
+    read_number = number_reader(table, [*columns.edges, *columns.frame])
     items: list[Item] = []
-    boxes: dict[tuple[str, str], list[Box]] = {}
+    boxed: dict[tuple[str, str], Item] = {}
     for number, row in table.rows:
+        place = f"Line {number} of {path}"
         try:
-            image, split = find(columns.image(row)), columns.split(row)
-            if columns.edges:
-                boxes.setdefault((image, split), []).extend(columns.boxes(row))
-            else:
-                items.append(Item(image, columns.label(row), split=split))
+            item = Item(_image(row, columns, find, is_image), split=columns.split_of(row))
+            if not columns.edges:
+                items.append(_labelled(item, row, read_label, place))
+                continue
+            frame = tuple(read_number(cell_at(row, n) or "0") for n in columns.frame) or None
+            item = boxed.get((item.name, item.split), item._replace(boxes=(), frame=frame))  # type: ignore[arg-type]
+            if any(cells := [cell_at(row, n) for n in columns.edges]):
+                box = Box(read_label(row), tuple(map(read_number, cells)))
+                item = item._replace(boxes=(*(item.boxes or ()), box))
+            boxed[item.name, item.split] = item
         except ValueError as error:
-            raise DataError(f"Line {number} of {path} {error}: {listing(row)[:200]}") from None
-    return items + [
-        Item(image, None, tuple(found), split) for (image, split), found in boxes.items()
-    ]
+            raise DataError(f"{place} {error}: {listing(row)[:200]}") from None
+    return items + in_one_unit(list(boxed.values()), path)
 
 
-class _Columns:
-    """What each column holds, from the header if there is one and else from the first full row."""
+def _read_rows(path: Path, find: ImageFinder) -> tuple[TextTable, Callable[[str], bool]]:
+    """Splits the file. Searching for images by name is slow, so paths are tried first."""
 
-    def __init__(self, table: TextTable, label_column: str | None) -> None:
-        widths = [len(row) for _, row in table.rows]
-        first = table.rows[widths.index(max(widths[:200]))][1]
-        self._image = next((n for n, cell in enumerate(first) if _is_image(cell)), 0)
-        self._split = table.column("split", "set", "subset")
-        edges = [table.column(*names) for names in _EDGE_HEADINGS]
-        self.edges = [n for n in edges if n is not None] if None not in edges else []
-        if not table.header and len(first) == 6 and all(map(_is_number, first[1:5])):
-            self.edges = [1, 2, 3, 4]
-        self._width = len(table.header or table.rows[0][1] if not self.edges else first)
-        others = [n for n in range(len(first)) if n not in (self._image, self._split, *self.edges)]
-        label = table.column(*([label_column] if label_column else _LABEL_HEADINGS))
-        if label is None and (label_column or len(others) != 1):
-            found = f"columns are {listing(table.header or [], 20)}" if table.header else "row is"
-            raise DataError(
-                f"Which column of {table.path} holds the label? Its {found} "
-                f"{'' if table.header else listing(first)}. Give it a header with `label`, or "
-                "name the column with --label_key."
-            )
-        self._label = others[0] if label is None else label
+    def names_an_image(cell: str) -> bool:
+        return find.is_image_path(cell) or bool(find.by_name(cell))
 
-    def image(self, row: Row) -> str:
-        if not _is_image(_cell(row, self._image)):
-            raise ValueError("names no image")
-        if len(row) > self._width:
-            raise ValueError("has too many cells; put a name with a separator in quotes")
-        return row[self._image]
+    for is_image in find.is_image_path, names_an_image:
+        table = read_table(path, lambda row: any(map(is_image, row)), _split_on_spaces)  # noqa: B023
+        if (
+            table.rows
+            and len(table.above) <= 2
+            and all(any(map(is_image, r)) for _, r in table.rows[:200])
+        ):
+            break
+    return table, is_image
 
-    def label(self, row: Row) -> Label:
-        text = _cell(row, self._label)
+
+def _account_for_leading_rows(table: TextTable, columns: Columns) -> None:
+    """Refuses a row of data that would pass for a title or a header, and names the titles."""
+    if columns.label is not None:
+        labels = {cell_at(row, columns.label) for _, row in table.rows} - {""}
+        for number, row in table.above:
+            if len(row) == columns.width and cell_at(row, columns.label) in labels:
+                raise DataError(
+                    f"Line {number} of {table.path} names no image: {listing(row)[:200]}"
+                )
+    if titles := [number for number, _ in table.above[: -1 if table.header else None]]:
+        log.info("Passing over line %s of %s, as a title", listing(titles), table.path)
+
+
+def _image(row: Row, columns: Columns, find: ImageFinder, is_image: Callable[[str], bool]) -> str:
+    if not is_image(cell_at(row, columns.image)):
+        raise ValueError("names no image")
+    if len(row) > columns.width:
+        raise ValueError("has too many cells; put a name with a separator in quotes")
+    return find(row[columns.image])
+
+
+def _labelled(item: Item, row: Row, read_label: Callable[[Row], Label | None], place: str) -> Item:
+    try:
+        return item._replace(label=read_label(row))
+    except ValueError as error:
+        return item._replace(problem=f"{place} {error}: {listing(row)[:200]}")
+
+
+def _label_reader(table: TextTable, columns: Columns) -> Callable[[Row], Any]:
+    """Makes the function that reads a row's label, and raises ValueError if it has none."""
+    if (column := columns.label) is None:
+        return lambda row: None
+    texts = {cell_at(row, column) for _, row in table.rows} - {""}
+    missing = {text for text in texts if _MISSING.fullmatch(text)}
+    doubtful = {text for text in texts if text.lower() in _MISSING_AMONG_NUMBERS}
+    if len(others := texts - missing - doubtful) > 1 and all(map(_WHOLE_NUMBER.fullmatch, others)):
+        missing |= doubtful
+    if missing and (listed := labels_file_in(table.path.absolute().parent)):
+        missing = {
+            text for text in missing if name_key(text) not in ids_by_key(names_by_id(listed))
+        }
+
+    def read(row: Row) -> Label:
+        text = cell_at(row, column)
         if not text:
             raise ValueError("has no label")
-        if re.fullmatch(r"-\d+|\d+[.,]\d*[1-9]\d*", text):
+        if text in missing:
+            raise ValueError(f"has no label, unless a labels.txt beside it lists {text} as a class")
+        if re.fullmatch(r"-\d+([.,]\d*)?|\d+[.,]\d*[1-9]\d*", text):
             raise ValueError("has a label that is neither a class id nor a name")
-        whole = re.fullmatch(r"(\d{1,18})([.,]0*)?", text)
+        whole = _WHOLE_NUMBER.fullmatch(text)
         return int(whole[1]) if whole and int(whole[1]) < limits.CLASSES else text
 
-    def split(self, row: Row) -> str:
-        text = UNSPLIT if self._split is None else _cell(row, self._split).lower()
-        if text not in (UNSPLIT, *WORDS):
-            raise ValueError("has a split that is not train, validation or test")
-        return text
-
-    def boxes(self, row: Row) -> list[Box]:
-        cells = [_cell(row, n) for n in self.edges]
-        if not any(cells):
-            return []
-        if not all(map(_is_number, cells)):
-            raise ValueError("has a box edge that is not a number")
-        return [Box(self.label(row), tuple(float(cell.replace(",", ".")) for cell in cells))]
-
-
-def _cell(row: Row, column: int) -> str:
-    return row[column] if column < len(row) else ""
-
-
-def _is_image(cell: str) -> bool:
-    return cell.lower().endswith(SUFFIXES)
-
-
-def _is_number(cell: str) -> bool:
-    try:
-        return math.isfinite(float(cell.replace(",", ".")))
-    except ValueError:
-        return False
+    return read
 
 
 def _split_on_spaces(line: str) -> Row:
-    """The image's suffix marks the end of its path, so both path and label may hold spaces."""
+    """An image's suffix marks the end of its path, so both path and label may hold spaces."""
     match = _PATH_FIRST.fullmatch(line.strip()) or _PATH_LAST.fullmatch(line.strip())
-    return [part.strip('"') for part in match.groups()] if match else [line.strip()]
+    return [part.strip('"') for part in match.groups()] if match else _split_bare(line.strip())
+
+
+def _split_bare(line: str) -> Row:
+    """Splits a line with no such suffix in its middle: it is a path alone, or an id and a label."""
+    return [line] if line.lower().endswith(SUFFIXES) else line.split(None, 1)

@@ -1,8 +1,8 @@
-"""Decodes images to the pixels that TensorFlow gives. Like TensorFlow, it ignores EXIF rotation."""
+"""Decodes images to the pixels that TensorFlow gives. `viewing.py` gives what a person sees."""
 
 import io
-import os
 import re
+import struct
 from pathlib import Path
 from typing import Any, cast
 
@@ -12,28 +12,30 @@ from PIL import Image
 
 from torchslim import limits
 from torchslim.errors import DataError
-from torchslim.io.files import PathLike, impostor
+from torchslim.io.file_kinds import other_kind
+from torchslim.io.files import PathLike
 
-Picture = PathLike | bytes | Image.Image | np.ndarray
-
-SUFFIXES = (
-    ".jpg",
-    ".jpeg",
-    ".jfif",
-    ".png",
-    ".bmp",
-    ".gif",
-    ".webp",
-    ".tif",
-    ".tiff",
-    ".ppm",
-    ".pgm",
-)
+JPEG_SUFFIXES = ".jpg", ".jpeg", ".jfif", ".jpe"
+SUFFIXES = *JPEG_SUFFIXES, ".png", ".bmp", ".gif", ".webp", ".avif", ".tif", ".tiff", ".ppm", ".pgm"
 # Some of Pillow's other formats start outside programs.
-_FORMATS = "JPEG", "PNG", "BMP", "GIF", "WEBP", "TIFF", "PPM"
+_FORMATS = "JPEG", "PNG", "BMP", "GIF", "WEBP", "TIFF", "PPM", "AVIF"
+_SIGNATURE = re.compile(
+    rb"\xff\xd8\xff|\x89PNG|GIF8[79]a|BM....\0\0\0\0|RIFF....WEBP|II[*+]\0|MM\0[*+]|....ftypavi[fs]"
+    rb"|P[56]\s+[#\d]",
+    re.DOTALL,
+)
 _JPEG, _PNG = b"\xff\xd8\xff", b"\x89PNG"
 _SEGMENT = re.compile(rb"\xff([\xc0-\xfe])(..)", re.DOTALL)  # A marker and a length.
-_PILLOW_ERRORS = OSError, ValueError, TypeError, SyntaxError, EOFError, Image.DecompressionBombError
+PILLOW_ERRORS = (
+    OSError,
+    ValueError,
+    TypeError,
+    SyntaxError,
+    EOFError,
+    RuntimeError,
+    struct.error,
+    Image.DecompressionBombError,
+)
 
 
 class BadImage(DataError):
@@ -46,7 +48,8 @@ def format_of(data: bytes) -> str | None:
 
 
 def is_encoded(data: bytes) -> bool:
-    return bool(format_of(data)) or data.startswith((b"GIF8", b"BM", b"RIFF", b"II*\0", b"MM\0*"))
+    """Whether these bytes start as an image of a format that can be decoded."""
+    return bool(_SIGNATURE.match(data))
 
 
 def read_file(path: PathLike) -> bytes:
@@ -57,26 +60,6 @@ def read_file(path: PathLike) -> bytes:
         return Path(path).read_bytes()
     except (OSError, ValueError) as error:
         raise BadImage(f"it cannot be read ({getattr(error, 'strerror', error)})") from error
-
-
-def to_pixels(picture: Picture) -> np.ndarray:
-    """Height, width and channels: uint8, or floats from 0 to 1. Grey stays one channel."""
-    if isinstance(picture, str | os.PathLike):
-        try:
-            return decode(read_file(Path(picture).expanduser()))
-        except BadImage as error:
-            raise DataError(f"Cannot use {picture}: {error}.") from error
-    if isinstance(picture, bytes | bytearray):
-        return decode(bytes(picture))
-    if isinstance(picture, Image.Image):
-        return _from_pillow(picture)
-    if not isinstance(picture, np.ndarray) or picture.ndim not in (2, 3) or not picture.size:
-        raise DataError(
-            "An image is a path, bytes, a PIL image, or a height x width x channel array."
-        )
-    if picture.dtype != np.uint8 and not (picture.min() >= 0 and picture.max() <= 1):
-        raise DataError("An image array holds uint8 values, or floats from 0 to 1.")
-    return np.atleast_3d(picture)
 
 
 def to_pillow(pixels: np.ndarray) -> Image.Image:
@@ -91,15 +74,24 @@ def open_with_pillow(data: bytes) -> Image.Image:
     try:
         image = Image.open(io.BytesIO(data), formats=_FORMATS)
     except Image.UnidentifiedImageError as error:
-        what = (impostor(data) or "not {}").format("an image") if data else "empty"
+        what = (other_kind(data, "a known kind of image") or "not an image") if data else "empty"
         raise BadImage(f"it is {what}") from error
-    except _PILLOW_ERRORS as error:
+    except PILLOW_ERRORS as error:
         raise BadImage(f"the image cannot be read ({error})") from error
     _check_size(image.height, image.width)
     if image.format == "TIFF":  # Pillow would leave black whatever its strips do not cover.
         strips = [tile[1] or (0, 0, *image.size) for tile in cast(Any, image).tile]
         if sum((x1 - x0) * (y1 - y0) for x0, y0, x1, y1 in strips) < image.width * image.height:
             raise BadImage("the image is damaged: its data does not fill its stated size")
+    return image
+
+
+def loaded(image: Image.Image) -> Image.Image:
+    """Decodes an image whose header has been read."""
+    try:
+        image.load()
+    except PILLOW_ERRORS as error:
+        raise BadImage(f"the image is damaged or cut short ({error})") from error
     return image
 
 
@@ -114,17 +106,13 @@ def decode(data: bytes, least_side: int | None = None) -> np.ndarray:
             return _decode_jpeg(data, strict=True, least_side=least_side)
         except (ValueError, KeyError):
             pass
-    image = open_with_pillow(data)
-    try:
-        image.load()
-    except _PILLOW_ERRORS as error:
-        raise BadImage(f"the image is damaged or cut short ({error})") from error
+    image = loaded(open_with_pillow(data))
     if data.startswith(_JPEG):
         try:  # It is whole, so libjpeg only warned, as it does of stray bytes. TensorFlow goes on.
             return _decode_jpeg(_tidy_header(data), strict=False)
         except (ValueError, KeyError):
             pass
-    return _from_pillow(image)
+    return from_pillow(image)
 
 
 def _tidy_header(jpeg: bytes) -> bytes:
@@ -152,11 +140,15 @@ def _decode_jpeg(data: bytes, strict: bool, least_side: int | None = None) -> np
     return (light[..., :3] * light[..., 3:] // 255).astype(np.uint8)
 
 
-def _from_pillow(image: Image.Image) -> np.ndarray:
+def from_pillow(image: Image.Image) -> np.ndarray:
+    """An image's pixels as TensorFlow has them: without alpha, and in 8 bits."""
     if image.mode.startswith("I"):  # 16-bit grey. Pillow would clip it; TensorFlow keeps the top.
         return (np.asarray(image).clip(0, 65535) >> 8).astype(np.uint8)[..., None]
     if image.mode == "F":
-        return to_pixels(np.asarray(image))
+        pixels = np.asarray(image)[..., None]
+        if not (pixels.min() >= 0 and pixels.max() <= 1):
+            raise BadImage("its floats do not run from 0 to 1")
+        return pixels
     if image.mode == "P":
         image = image.convert("RGBA")  # Straight to RGB, Pillow warns about transparency.
     return np.atleast_3d(

@@ -4,7 +4,11 @@ Their results do not depend on the number of threads, and so not on the number o
 """
 
 import math
+import operator
+from collections.abc import Callable
+from contextvars import ContextVar
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
@@ -12,7 +16,8 @@ from PIL import Image
 
 from torchslim.data.transforms import colour, crops, resize
 from torchslim.data.transforms.crops import Crop
-from torchslim.data.transforms.images import Picture, to_pixels
+from torchslim.data.transforms.pixel_range import Range
+from torchslim.data.transforms.viewing import Picture, to_pixels
 from torchslim.errors import DataError, UsageError, suggestion
 from torchslim.nets.registry import ZOO, canonical_name
 
@@ -28,6 +33,9 @@ VGG_MEANS = np.array([123.68, 116.78, 103.94], np.float32)[:, None, None]
 IMAGENET_MEANS = np.array([0.485, 0.456, 0.406])[:, None, None]
 IMAGENET_DEVIATIONS = np.array([0.229, 0.224, 0.225])[:, None, None]
 
+LARGE_PHOTO = 1.5  # Times the net's size. cifarnet and lenet crop smaller images, as slim does.
+STORED_OPTIONS = "scale_photos", "pixel_range", "as_tensorflow"
+
 Rng = np.random.Generator | None  # None in evaluation.
 Boxes = np.ndarray | None
 
@@ -37,6 +45,7 @@ COLOUR_STEPS = {
     "H": (colour.hue, -0.2, 0.2),
     "C": (colour.contrast, 0.5, 1.5),
 }
+_CALLS: ContextVar[list | None] = ContextVar("calls", default=None)  # See `maker_of`.
 _COLOUR_ORDERS = "BSHC", "SBCH", "CHBS", "HSCB"
 
 
@@ -61,9 +70,15 @@ class Preprocessing:
     training: bool = False
     fast_mode: bool = True  # False adds inception's hue, contrast and other resize methods.
     use_boxes: bool = False  # Inception's training crops keep part of one of the image's boxes.
+    scale_photos: bool = True  # False cuts a patch from a large image for a small net.
+    pixel_range: Range | None = None  # Black and white in deep image files.
+    as_tensorflow: bool = False  # Whether files decode with no regard to EXIF, alpha or depth.
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "name", pipeline_name(self.name))
+        object.__setattr__(self, "size", operator.index(self.size))
+        if self.pixel_range is not None:
+            object.__setattr__(self, "pixel_range", tuple(map(float, self.pixel_range)))
         if self.name in ("vgg", "torchvision") and self.channels != 3:
             raise UsageError(
                 f"{self.name} preprocessing subtracts three colour means, so it cannot make "
@@ -76,6 +91,14 @@ class Preprocessing:
         return self.channels, self.size, self.size
 
     @property
+    def stored_options(self) -> dict[str, Any]:
+        """What a checkpoint must keep beside the name and the size: all that is not the default."""
+        values = {name: getattr(self, name) for name in STORED_OPTIONS}
+        return {
+            name: value for name, value in values.items() if value != getattr(Preprocessing, name)
+        }
+
+    @property
     def value_range(self) -> str:
         """What the net's input holds, in words."""
         return {1: "grey, ", 3: "RGB, "}.get(self.channels, "") + _RANGES[self.name]
@@ -84,12 +107,15 @@ class Preprocessing:
         self, image: Picture, boxes: np.ndarray | None = None, rng: Rng = None
     ) -> torch.Tensor:
         """Preprocesses one image. Training draws from `rng`, or from PyTorch's own generator."""
-        planes = self._planes(to_pixels(image))
+        planes = self._planes(to_pixels(image, self.pixel_range, self.as_tensorflow))
         if self.training and rng is None:
             rng = np.random.default_rng(int(torch.randint(1 << 62, ())))
         pipeline = getattr(self, f"_{self.name}")
         planes = pipeline(planes, rng if self.training else None, boxes)
-        return torch.from_numpy(np.ascontiguousarray(planes, np.float32))
+        result = torch.from_numpy(np.ascontiguousarray(planes, np.float32))
+        if (calls := _CALLS.get()) is not None:
+            calls.append((self, result))
+        return result
 
     def choose_crop(self, height: int, width: int, rng: Rng, boxes: np.ndarray | None) -> Crop:
         """Where the pipelines that resize cut an image: at random, or without `rng` centrally."""
@@ -115,8 +141,9 @@ class Preprocessing:
             )
 
     def shorter_side(self, rng: Rng) -> int:
-        """What vgg resizes to before it crops. slim has no answer for sizes above 256."""
-        least = 256 if self.size <= 256 else round(self.size * 256 / 224)
+        """What vgg resizes to before it crops. slim's 256 suits only sizes near its 224."""
+        as_slim = (224 if self.scale_photos else 0) <= self.size <= 256
+        least = 256 if as_slim else round(self.size * 256 / 224)
         return least if rng is None else int(rng.integers(least, 2 * least + 1))
 
     def _planes(self, pixels: np.ndarray) -> np.ndarray:
@@ -163,7 +190,7 @@ class Preprocessing:
         return (planes / 255 - IMAGENET_MEANS) / IMAGENET_DEVIATIONS
 
     def _cifarnet(self, planes: np.ndarray, rng: Rng, boxes: Boxes) -> np.ndarray:
-        planes = self._greyed(planes).astype(np.float32)
+        planes = self._greyed(self._scaled_down(planes)).astype(np.float32)
         if rng is not None:
             planes = np.pad(planes, [(0, 0), (4, 4), (4, 4)])
         planes = self._crop_or_pad(planes, rng)[..., :: -1 if _flips(rng) else 1]
@@ -173,7 +200,15 @@ class Preprocessing:
         return (planes - planes.mean()) / max(planes.std(), 1 / math.sqrt(planes.size))
 
     def _lenet(self, planes: np.ndarray, rng: Rng, boxes: Boxes) -> np.ndarray:
-        return (self._crop_or_pad(self._greyed(planes), None).astype(np.float32) - 128) / 128
+        return (
+            self._crop_or_pad(self._greyed(self._scaled_down(planes)), None).astype(np.float32)
+            - 128
+        ) / 128
+
+    def _scaled_down(self, planes: np.ndarray) -> np.ndarray:
+        if not (self.scale_photos and max(planes.shape[1:]) > LARGE_PHOTO * self.size):
+            return planes
+        return resize.resize(planes, (self.size, self.size), resize.area)
 
     def _crop_or_pad(self, planes: np.ndarray, rng: Rng) -> np.ndarray:
         missing = [max(self.size - side, 0) for side in planes.shape[1:]]
@@ -181,6 +216,40 @@ class Preprocessing:
             planes = np.pad(planes, [(0, 0), *((n // 2, n - n // 2) for n in missing)])
         rows, columns = crops.square(planes.shape[1], planes.shape[2], self.size, rng)
         return planes[:, rows, columns]
+
+
+@dataclass(frozen=True)
+class UnknownPreprocessing:
+    """Stands for the transform of a model that was trained through code of its owner's."""
+
+    size: int
+    channels: int = 3
+
+    @property
+    def shape(self) -> tuple[int, int, int]:
+        """The shape of the net's input."""
+        return self.channels, self.size, self.size
+
+    def __call__(self, *_: Any) -> torch.Tensor:
+        raise UsageError(
+            "This model was trained on images that your own code prepared. Prepare them the same "
+            "way, or name a pipeline that does: --preprocessing_name, or preprocessing= in load."
+        )
+
+
+Transform = Preprocessing | UnknownPreprocessing
+
+
+def maker_of(make_input: Callable[[], Any]) -> tuple[Any, Preprocessing | None]:
+    """Calls `make_input`. Returns its result, and the preprocessing whose very output that is."""
+    calls: list[tuple[Preprocessing, torch.Tensor]] = []
+    token = _CALLS.set(calls)
+    try:
+        made = make_input()
+    finally:
+        _CALLS.reset(token)
+    unchanged = (how for how, result in calls if result is made and not result._version)
+    return made, next(unchanged, None)
 
 
 def _flips(rng: Rng) -> bool:

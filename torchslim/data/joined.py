@@ -1,0 +1,61 @@
+"""Several of our datasets as one."""
+
+from collections import Counter
+from collections.abc import Sequence
+
+import numpy as np
+
+from torchslim.data.class_names import name_key
+from torchslim.data.dataset import NO_LABEL, ROW, WHOLE_IMAGE, ImageDataset, Sample
+from torchslim.errors import DataError
+
+
+class JoinedDataset(ImageDataset):
+    """The items of its parts, in turn. Their classes are matched by name, where all have names."""
+
+    def __init__(self, parts: Sequence[ImageDataset]) -> None:
+        first, self._parts = parts[0], parts
+        self.name, self.split, self.layout = first.name, first.split, "several datasets joined"
+        self.transform, self.labels_offset = first.transform, first.labels_offset
+        self.pixel_range, self.said_to_be_imagenet = first.pixel_range, first.said_to_be_imagenet
+        self.is_detection, self.skipped = any(part.is_detection for part in parts), []
+        self.box_counts = Counter()
+        if len({part.pixel_range for part in parts} - {None}) > 1:
+            raise DataError("The joined datasets differ in pixel range. Give each one pixel_range.")
+        self.class_names, labels = _shared_classes(parts)
+        self.rows = np.zeros(len(labels), ROW)
+        self.rows["file"] = np.repeat(np.arange(len(parts)), [len(part) for part in parts])
+        self.rows["record"] = np.concatenate([np.arange(len(part)) for part in parts])
+        self.rows["box"], self.rows["label"] = WHOLE_IMAGE, labels
+
+    def _read(self, row: np.void) -> Sample:
+        return self._parts[row["file"]].read(row["record"])
+
+    def origin(self, index: int) -> str:
+        row = self.rows[index]
+        return self._parts[row["file"]].origin(row["record"])
+
+    def stamp(self) -> object:
+        return [(part.stamp(), part.rows.tolist()) for part in self._parts]
+
+
+def _shared_classes(parts: Sequence[ImageDataset]) -> tuple[list[str] | None, np.ndarray]:
+    """One list of names for all the parts, and every item's label in it."""
+    lists = {tuple(part.class_names) for part in parts if part.class_names}
+    if len(lists) <= 1:
+        return list(*lists) or None, np.concatenate([part.labels for part in parts])
+    names, labels = list(parts[0].class_names or ()), []
+    ids = {name_key(name): label for label, name in enumerate(names)}
+    for part in parts:
+        own, renumbered = part.class_names or [], {NO_LABEL: NO_LABEL}
+        for label in np.unique(part.counted_labels()).tolist():
+            if label >= len(own) or not own[label]:
+                raise DataError(
+                    f"The joined datasets have different classes, and the label {label} in "
+                    f"{part.name} has no name to match it by. Give it a labels.txt."
+                )
+            renumbered[label] = ids.setdefault(name_key(own[label]), len(names))
+            if renumbered[label] == len(names):
+                names.append(own[label])
+        labels += [renumbered[label] for label in part.labels.tolist()]
+    return names, np.array(labels)

@@ -1,0 +1,24 @@
+"""Lets a command replace the reports that it wrote itself, and no other file."""
+
+from contextlib import suppress
+from pathlib import Path
+
+from torchslim.errors import TorchslimError, UsageError
+from torchslim.io.cache import cache_path, stamp
+from torchslim.io.files import atomic_write
+
+
+def require_replaceable(path: Path, overwrite: bool) -> None:
+    """Refuses an existing file, unless it is a report of ours that nobody has changed since."""
+    if path.exists() and not overwrite and not _receipt(path).exists():
+        raise UsageError(f"{path} exists. Pass --overwrite to replace it.")
+
+
+def note_written(path: Path) -> None:
+    """Keeps a receipt for a report in the cache. Without one, replacing it needs --overwrite."""
+    with suppress(TorchslimError), atomic_write(_receipt(path)):
+        pass
+
+
+def _receipt(path: Path) -> Path:
+    return cache_path("reports", path.resolve(), stamp(path))
