@@ -16,8 +16,7 @@ images = torchslim.data.open_dataset(data, "train", replace(model.transform, tra
 model.reset_classifier(images.num_classes)
 model.labels = images.class_names
 
-# The model stays in eval mode. slim's batch-norm statistics move too slowly for a short run, so
-# in training mode it would learn well and then score at chance.
+model.train()
 optimizer = torch.optim.Adam(model.parameters(), 1e-4)
 for epoch in range(2):
     for batch, labels in DataLoader(images, batch_size=16, shuffle=True):

@@ -174,7 +174,6 @@ def test_eval_matches_classes_by_name_and_writes_reports(cli, trained, photos):
         "--eval_dir=out",
         "--predictions=p.csv",
     )
-    assert "matched by name" in printed.err
     assert ["red", "0", "0", "1"] in map(str.split, printed.out.splitlines())
     rows = list(csv.DictReader(Path("p.csv").read_text().splitlines()))
     assert [row["prediction"] for row in rows] == [Path(row["image"]).parent.name for row in rows]
@@ -225,10 +224,11 @@ def test_predict(cli, trained, photos):
 
 
 @pytest.mark.parametrize("classes", [1000, 1001])
-def test_predict_knows_imagenets_names(cli, photos, classes):
+def test_predict_takes_imagenets_names(cli, photos, classes):
     model = torchslim.create_model("lenet", num_classes=classes)
     model.fc4.bias.data[classes - 15] = 1000
-    printed = cli("predict", "--ckpt", torchslim.save(model, "a.pt"), photos / "red/0.jpg").out
+    ckpt = torchslim.save(model, "a.pt")
+    printed = cli("predict", "--ckpt", ckpt, photos / "red/0.jpg", "--labels=imagenet").out
     assert printed.splitlines()[1].split() == ["100.00%", str(classes - 15), "daisy"]
 
 

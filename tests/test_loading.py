@@ -177,7 +177,7 @@ def test_a_side_file_is_checked_and_tied_to_its_weights(arrays, caplog):
     good = side.read_text()
     for text, message in [
         (good.replace("64", "65"), "damaged"),
-        (json.dumps({"format_version": 2}), "Upgrade"),
+        (json.dumps({"format_version": 3}), "Upgrade"),
     ]:
         side.write_text(text)
         with pytest.raises(CheckpointError, match=message):

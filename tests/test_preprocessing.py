@@ -9,6 +9,7 @@ from reference import tf, tf1
 from torchslim import DataError
 from torchslim.data import Preprocessing
 from torchslim.data.transforms import colour, crops, images, resize
+from torchslim.data.transforms.viewing import to_pixels
 
 
 def planes(array):
@@ -27,7 +28,8 @@ def distance(ours, theirs):
 def test_evaluation_matches_slim_from_the_jpeg_on(real_data, pipeline):
     for name, photo in golden("photos").items():
         expected = photo["preprocessed"][pipeline]
-        tensor = Preprocessing(pipeline, expected["shape"][0])(real_data / "flower_photos" / name)
+        transform = Preprocessing(pipeline, expected["shape"][0], scale_photos=False)
+        tensor = transform(real_data / "flower_photos" / name)
         actual = tensor.permute(1, 2, 0).numpy()
         assert list(actual.shape) == expected["shape"]
         assert np.abs(twelve_samples(actual) - expected["samples"]).max() < 1e-5 * np.ptp(actual)
@@ -59,8 +61,10 @@ FILES = {
 def test_decoding_gives_tensorflows_pixels(kind, tmp_path):
     expected = tf.io.decode_image(FILES[kind], channels=3).numpy()
     (tmp_path / "named.jpg").write_bytes(FILES[kind])
-    actual = images.to_pixels(tmp_path / "named.jpg")
+    actual = to_pixels(tmp_path / "named.jpg", as_tensorflow=True)
     assert np.array_equal(np.broadcast_to(actual, expected.shape), expected)
+    if kind not in ("rgba", "16 bits"):  # A viewer shows the others as TensorFlow does.
+        assert np.array_equal(to_pixels(tmp_path / "named.jpg"), actual)
     assert Preprocessing("inception", 16)(FILES[kind]).shape == (3, 16, 16)
 
 
@@ -186,7 +190,7 @@ def test_training_pipelines_are_distributed_as_tensorflows(name, fast_mode):
 
     tf.random.set_seed(0)
     image, rng = np.asarray(picture(3, 32, 36, (170, 110, 70))), np.random.default_rng(0)
-    transform = Preprocessing(name, 32, training=True, fast_mode=fast_mode)
+    transform = Preprocessing(name, 32, training=True, fast_mode=fast_mode, scale_photos=False)
     ours = np.stack([transform(image, rng=rng) for _ in range(600)])
     theirs = np.stack(
         [planes(tensorflow_training(name, fast_mode, image, rng)) for _ in range(600)]

@@ -1,6 +1,8 @@
 """Files that earlier releases wrote must open whole. Each format version has a folder."""
 
+import json
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -28,14 +30,25 @@ def train(folder, steps, seed=0):
     )
 
 
-@pytest.mark.parametrize("name", ["1/features.ckpt", "1/features.pt", "1/features.safetensors"])
-def test_weights(name):
-    model = torchslim.load(STORED / name)
+@pytest.mark.parametrize("version", ["1", "2"])
+@pytest.mark.parametrize("name", ["features.ckpt", "features.pt", "features.safetensors"])
+def test_weights(version, name):
+    model = torchslim.load(STORED / version / name)
     assert_identical(slim_arrays(model), slim_arrays(features()))
-    assert model.transform == features().transform
+    assert model.transform == replace(features().transform, scale_photos=version != "1")
 
 
-@pytest.mark.parametrize("version", ["1"])
+def test_a_version_1_offset_becomes_ids():
+    torchslim.save(torchslim.create_model("lenet", num_classes=3), "a.ckpt")
+    torchslim.io.write_checkpoint("old.ckpt", torchslim.io.read_checkpoint("a.ckpt"))
+    content = {"net": "lenet", "options": {"num_classes": 3}, "labels_offset": 1}
+    fingerprint = torchslim.io.read_checkpoint("old.ckpt").fingerprint
+    text = json.dumps({"format_version": 1, **content, "fingerprint": fingerprint})
+    Path("old.ckpt.torchslim.json").write_text(text)
+    assert torchslim.load("old.ckpt").label_ids == [1, 2, 3]
+
+
+@pytest.mark.parametrize("version", ["1", "2"])
 def test_a_run_resumes(version):
     # Another seed, so that a run that started again from step 0 would end elsewhere.
     resumed = train(shutil.copytree(STORED / version / "run", "run"), 6, seed=1)

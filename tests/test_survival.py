@@ -166,8 +166,13 @@ def test_a_second_run_is_refused(flags, monkeypatch):
         fit(**flags, train_dir="run")
 
 
-@pytest.mark.parametrize("member", ["data-00000-of-00001", "index", "torchslim.json"])
-@pytest.mark.parametrize("gone", [False, True])
+@pytest.mark.parametrize(
+    ("member", "gone"),
+    [
+        *((member, gone) for member in ("data-00000-of-00001", "index") for gone in (False, True)),
+        ("torchslim.json", False),  # Without it, the index's description serves.
+    ],
+)
 def test_a_damaged_newest_checkpoint_falls_back(flags, cli, member, gone):
     flags |= {"max_number_of_steps": 2, "save_every_n_steps": 1, "train_dir": "run"}
     expected, path = (

@@ -127,28 +127,37 @@ def labelled(labels, names=None):
 
 
 @pytest.mark.parametrize(
-    ("labels", "names", "known", "expected"),
+    ("labels", "names", "known", "facts", "ids"),
     [
-        ([1, 1000], None, 1000, (1000, 1)),
-        ([1, 1000], None, 1001, (1001, 0)),
-        ([0, 999], None, 1001, (1001, -1)),
-        ([1, 2], ["", "a", "b"], 1001, (2, 1)),
-        ([1, 2], ["background", "a", "b"], 1001, (3, 0)),
-        ([1, 2], ["z", "a", "b"], 2, (3, 0)),
+        ([1, 1000], None, 1000, {}, range(1, 1001)),
+        ([1, 1000], None, 1001, {}, range(1001)),
+        ([0, 999], None, 1001, {}, [0, 999]),
+        ([0, 999], None, 1001, {"imagenet": True}, range(-1, 1000)),
+        ([5, 700], None, 1000, {"imagenet": True}, range(1, 1001)),
+        ([1, 2], ["", "a", "b"], 1001, {}, [1, 2]),
+        ([1, 2], ["background", "a", "b"], 1001, {}, [0, 1, 2]),
+        ([1, 2], ["z", "a", "b"], 2, {}, [0, 1, 2]),
+        ([1, 2, 4], None, 7, {}, [1, 2, 3, 4]),
+        ([10, 20], None, 7, {}, [10, 20]),
+        ([10, 20], None, 7, {"as_slim": True}, range(21)),
+        ([10, 20], None, 7, {"offset": 10}, range(10, 21)),
     ],
 )
-def test_offsets_are_settled_from_the_checkpoint_and_the_data(labels, names, known, expected):
+def test_outputs_are_settled_from_the_checkpoint_and_the_data(labels, names, known, facts, ids):
     dataset = labelled(labels, names)
-    settled = class_rules.classes_for_training(dataset, None, Classes(known), as_slim=False)
-    assert (settled.count, settled.offset) == expected
-    assert class_rules.label_map(dataset, settled, None)[labels].tolist() == [
-        n - expected[1] for n in labels
-    ]
+    dataset.said_to_be_imagenet = "imagenet" in facts
+    settled = class_rules.classes_for_training(
+        dataset, facts.get("offset"), Classes(known), as_slim="as_slim" in facts
+    )
+    assert (settled.count, settled.ids) == (len(ids), list(ids))
+    outputs = class_rules.label_map(dataset, settled, None)[labels]
+    assert [settled.id_of(output) for output in outputs] == labels
 
 
 def test_a_run_with_an_offset_resumes_on_classes_in_another_order():
-    dataset, run = labelled([1, 2], ["", "cat", "dog"]), Classes(2, ["dog", "cat"], offset=1)
-    assert class_rules.classes_for_training(dataset, None, run, as_slim=False, resuming=True) == run
+    dataset, run = labelled([1, 2], ["", "cat", "dog"]), Classes(2, ["dog", "cat"], [1, 2])
+    assert class_rules.classes_for_training(dataset, None, run, resuming=True) == run
+    assert class_rules.label_map(dataset, run, None)[[1, 2]].tolist() == [1, 0]
 
 
 @pytest.mark.parametrize("flags", [{"num_classes": 2}, {"labels_offset": 1}])
@@ -163,7 +172,7 @@ def test_a_nan_stops_the_run_and_keeps_the_last_good_checkpoint(records):
     fit(**flags, max_number_of_steps=2)
     good = dict(read_checkpoint("run"))
     with pytest.raises(TrainingError, match=r"model\.ckpt-2 is kept.*--learning_rate"):
-        fit(**flags, learning_rate=1e30, save_every_n_steps=3, max_to_keep=1)
+        fit(**flags, max_number_of_steps=9, learning_rate=1e30, save_every_n_steps=3, max_to_keep=1)
     assert_identical("run", good)
 
 
@@ -246,7 +255,7 @@ def test_class_folders_train_as_they_are_at_a_size_too_small_for_the_auxiliary_h
         image_size=80,
         **QUICK,
     )
-    assert (trained.scores, torchslim.load("run").transform.size) == (None, 80)
+    assert (trained.scores.count, torchslim.load("run").transform.size) == (1, 80)
 
 
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])
@@ -291,7 +300,8 @@ def test_resuming_says_which_flags_changed_and_refuses_other_data_by_default(cli
         write_class_folders(Path(parent, "data"), 2, seed)
     command = "train", "--model_name=lenet", "--batch_size=2"
     cli(*command, "--data=a/data", "--max_number_of_steps=1", "--optimizer=adam")
-    assert "--optimizer was adam" in cli(*command, "--data=a/data", "--max_number_of_steps=2").err
+    assert "adam at rate" in cli(*command, "--data=a/data", "--max_number_of_steps=2").err
+    assert "--optimizer was adam" in cli(*command, "--data=a/data", "--optimizer=sgd").err
     assert "other data" in cli(*command, "--data=b/data", fails=True).err
 
 
