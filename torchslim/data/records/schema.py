@@ -119,6 +119,8 @@ def _image_key(features: Features) -> str:
     large = [key for key in sorted(features) if size(key) >= 16]
     large = [key for key in large if not _NOT_IMAGE_NAME.search(key.lower())]
     named = [key for key in large if _IMAGE_NAME.search(key.lower())]
+    if not large:  # Then a short value under such a name is a path, which reading it will say.
+        named = [key for key in features if size(key) > 1 and _IMAGE_NAME.search(key.lower())]
     if len(named or large) != 1:
         raise DataError(f"Which feature holds the image? {_keys_found(features)} Pass --image_key.")
     return (named or large)[0]
