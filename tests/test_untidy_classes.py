@@ -268,3 +268,34 @@ def test_googles_own_weights_show_that_they_are_imagenets(real_data):
     graph = real_data / "graphs/mobilenet_v1_0.25_128/frozen_graph.pb"
     daisy = min(real_data.glob("flower_photos/daisy/*.jpg"))
     assert top_label(graph, daisy) == "daisy"
+
+
+@pytest.mark.parametrize("text", ["c 2\na 0\nb 1\n", "2 - c\n0 - a\n1 - b\n"])
+def test_ids_beside_names_are_read_where_they_count_the_lines(text):
+    Path("labels.txt").write_text(text)
+    assert open_dataset(listed("list.csv", [0, 1, 2], 1)).class_names == ["a", "b", "c"]
+
+
+def test_numbered_folders_join_numbered_rows_and_keep_their_numbers():
+    folders("d", ["1", "2", "3"])
+    joined = open_dataset("d") + open_dataset(listed("a.csv", [1, 2, 3]))
+    for folder, data in ("joined", joined), ("folders", "d"):
+        trained = torchslim.fit(mobilenet(7), data, train_dir=folder, max_number_of_steps=1)
+        assert trained.model.label_ids == [1, 2, 3]
+    folders("named", ["a", "b", "c"])
+    with pytest.raises(torchslim.DataError, match="no name to match"):
+        torchslim.fit(mobilenet(7), open_dataset("named") + open_dataset("a.csv"), train_dir="x")
+
+
+def test_a_new_head_of_the_same_size_drops_the_old_names_until_it_is_trained():
+    folders("d", ["a", "b"])
+    model = torchslim.fit(mobilenet(2), "d", train_dir="run", max_number_of_steps=1).model
+    model.Logits.Conv2d_1c_1x1 = torch.nn.Conv2d(256, 2, 1)
+    assert torchslim.load(torchslim.save(model, "m.ckpt")).labels is None
+    torchslim.fit(model, "d", train_dir="again", max_number_of_steps=1)
+    assert torchslim.load(torchslim.save(model, "m.ckpt")).labels == ["a", "b"]
+
+
+def test_a_split_column_is_no_label():
+    Path("list.csv").write_text(f"file,split\n{photo('a.jpg')},train\n{photo('b.jpg')},val\n")
+    assert "no label" in attempt(f"train {TINY} --data list.csv").err

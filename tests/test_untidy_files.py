@@ -205,7 +205,9 @@ def test_the_held_out_part_stays_the_same():
         photo(f"d/a/new{n}.jpg")
     run("train --ckpt run --data d --train_dir second --max_number_of_steps 1")
     shutil.move("d", "moved")
-    assert len(first) == 4 and scored("second", "moved") == first
+    second = scored("second", "moved")
+    assert (len(first), len(second)) == (4, 6) and {*first} < {*second}
+    assert len(scored("run", "moved")) == 24  # Those, and the new ones.
     assert scores("run", "moved", "--dataset_split_name train")["count"] == 60
     folders("fresh", ["a", "b"], 5)
     assert scores("run", "fresh")["count"] == 10
@@ -220,7 +222,8 @@ def test_the_trainer_holds_out_what_the_builder_does():
     whole = torchslim.fit(
         mobilenet(2), "d", train_dir="all", max_number_of_steps=1, validation_fraction=0
     )
-    assert whole.scores is None and whole.model.held_out is None
+    assert whole.scores is None and "flatter" in attempt("eval --ckpt all --data d").err
+    assert torchslim.fit("all", "d", train_dir="later", max_number_of_steps=1).scores is None
 
 
 def test_copies_and_wider_lists_join_no_split():

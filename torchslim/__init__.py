@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     from torchslim.settings.train import TrainSettings
     from torchslim.train.fit import fit
     from torchslim.weights.converting import convert
+    from torchslim.weights.importing import load_graph
     from torchslim.weights.loading import create_model, load
     from torchslim.weights.restoring import restore
     from torchslim.weights.saving import save
@@ -52,6 +53,7 @@ __all__ = [
     "io",
     "list_models",
     "load",
+    "load_graph",
     "nets",
     "optimize",
     "restore",
@@ -71,6 +73,7 @@ _HOMES = {
     "fit": "train.fit",
     "list_models": "nets.registry",
     "load": "weights.loading",
+    "load_graph": "weights.importing",
     "optimize": "fast.inference",
     "restore": "weights.restoring",
     "save": "weights.saving",

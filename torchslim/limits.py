@@ -25,3 +25,8 @@ def unpacked_bytes(packed_bytes: int) -> int:
     Photos and weights hardly compress, and raw pixels by some tens of times.
     """
     return max(_ALWAYS_UNPACKED, _MOST_EXPANSION * packed_bytes)
+
+
+GRAPH_NODES = 500_000  # With its functions inlined.
+GRAPH_NESTING = 32  # Of functions that call functions.
+GRAPH_FILLED_VALUES = 1 << 28  # In a tensor whose size a graph's constants dictate.

@@ -51,6 +51,10 @@ def _describe_checkpoint(source: Weights, settings: InspectSettings) -> None:
         "Optimizer slots": listing(f"{kind} ({count})" for kind, count in slots.items()),
         "Moving averages": "yes, and taken by default" if source.has_averages else "no",
     }
+    if source.graph_file and not (metadata and metadata.net):
+        from torchslim.weights.importing import graph_facts
+
+        facts |= graph_facts(source)
     show_facts(list(facts.items()))
     if settings.variables:
         show()

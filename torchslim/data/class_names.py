@@ -21,7 +21,7 @@ log = logging.getLogger(__name__)
 
 BACKGROUND = "", "background", "dummy", "unused"
 
-_ID_FIRST = re.compile(r"\"?(\d{1,18})\"?(?:\s*[:,;|=\t]\s*|\s+)(.+)")
+_ID_FIRST = re.compile(r"\"?(\d{1,18})\"?(?:\s*[:,;|=\t]\s*|\s+-\s+|\s+)(.+)")
 _ID_LAST = re.compile(r"(.+?)\s*[:,;|=\t]\s*\"?(\d{1,18})\"?")
 _SPACED_ID = re.compile(r"(0|[1-9]\d{0,17}) +(.+)")
 _HEADING = re.compile(r"(class|label|category)?(s|es)?(name)?s?")
@@ -40,6 +40,12 @@ def ids_by_key(names: Sequence[str]) -> dict[str, int]:
 def label_text(names: Sequence[str] | None, label: int) -> str:
     name = names[label] if names and 0 <= label < len(names) else ""
     return name or (str(label) if label >= 0 else "")
+
+
+def as_numbers(names: Sequence[str] | None) -> list[int] | None:
+    """The names as ids, if each is a whole number."""
+    are_ids = names and all(name.isdecimal() and len(name) < 10 for name in names)
+    return [int(name) for name in names or ()] if are_ids else None
 
 
 def as_list(names: Mapping[int, str]) -> list[str] | None:
@@ -65,7 +71,15 @@ def read_labels_file(path: Path) -> dict[int, str] | list[str]:
         set_apart = lines[1][0] - lines[0][0] > 1 == lines[2][0] - lines[1][0]
         if set_apart or lines[0][1].endswith(":") or _is_heading(lines[0][1]):
             lines = lines[1:]
-    return [_unquoted(line) for _, line in lines]
+    return _ids_after_spaces([line for _, line in lines]) or [_unquoted(line) for _, line in lines]
+
+
+def _ids_after_spaces(lines: Sequence[str]) -> dict[int, str] | None:
+    """Reads `red 2`, if the numbers count the lines and the names differ without them."""
+    matches = [re.fullmatch(r"(.+?) +(\d{1,9})", line) for line in lines]
+    names = {int(match[2]): _unquoted(match[1]) for match in matches if match}
+    counts = any(names.keys() == {*range(first, first + len(lines))} for first in (0, 1))
+    return names if counts and len({*names.values()}) == len(lines) > 1 else None
 
 
 def names_by_id(path: Path, first_id: int = 0) -> list[str]:
@@ -158,7 +172,7 @@ def _first_id(names: list[str], labels: np.ndarray) -> int | None:
 def _may_be_names(matches: Sequence[re.Match[str] | None]) -> bool:
     """Whether only spaces follow the numbers, as in `10 cents`, and they are not ids from 0."""
     lines = [match[0] for match in matches if match]
-    if not all(re.match(r"\d{1,18} +[^\s:,;|=]", line) for line in lines):
+    if not all(re.match(r"\d{1,18} +[^\s:,;|=-]", line) for line in lines):
         return False
     return {line.split(" ")[0] for line in lines} != set(map(str, range(len(lines))))
 

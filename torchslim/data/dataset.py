@@ -88,6 +88,8 @@ class ImageDataset(torch.utils.data.Dataset):
     pixel_range: Range | None = None
     """Black and white in its images, if they are deep."""
     said_to_be_imagenet: bool = False
+    numbered_by_name: bool = False
+    """Whether its owner gave only names, and its labels are their places in order."""
     skipped: list[str]
     """The bad records and images that `skip_bad_records` left out."""
 

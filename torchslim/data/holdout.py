@@ -18,10 +18,10 @@ from torchslim.io.crc import masked_crc
 log = logging.getLogger(__name__)
 
 DEFAULT_FRACTION = 0.1
-_MARKS = 64  # Training images by which a run knows its data again.
+_MOST_STORED = 50_000  # Digests of training images, which take 16 bytes each in every checkpoint.
 
 HeldOut = dict[str, str]
-"""What a run stores: the digests of the `held` images and of a few `trained` ones, in hex."""
+"""What a run stores: the digests of the `held` images and of the `trained` ones, in hex."""
 
 
 def digest_of(content: bytes, seed: int = 0) -> int:
@@ -44,33 +44,44 @@ def choose(images: Iterable[tuple[int, object]], fraction: float) -> set[int]:
 
 
 def hold_out(
-    dataset: ImageDataset, fraction: float, earlier: HeldOut | None
-) -> tuple[ImageDataset, ImageDataset | None, HeldOut | None]:
-    """Splits a dataset. If an `earlier` run trained on these images, it holds out the same ones."""
-    digests = _digests(dataset)
-    if earlier and _is_among(earlier["trained"], digests).any():
-        held = _is_among(earlier["held"], digests)
-    else:
-        chosen = choose(zip(digests.tolist(), dataset.labels.tolist(), strict=True), fraction)
-        held = np.isin(digests, np.array(list(chosen), np.uint64))
-    if held.all() or not held.any():
-        return dataset, None, None
-    stored = {
-        "held": _as_hex(digests[held]),
-        "trained": _as_hex(np.unique(digests[~held])[:_MARKS]),
-    }
+    dataset: ImageDataset, fraction: float, earlier: HeldOut | None, anew: bool = False
+) -> tuple[ImageDataset, ImageDataset | None, HeldOut]:
+    """Splits a dataset. Images that an `earlier` run has seen stay on their side, unless `anew`."""
+    digests, earlier = _digests(dataset), earlier or {"held": "", "trained": ""}
+    held, free = _is_among(earlier["held"], digests) & (not anew), _is_unseen(earlier, digests)
+    open_to_choice = np.ones_like(free) if anew else free & ~held
+    images = zip(
+        digests[open_to_choice].tolist(), dataset.labels[open_to_choice].tolist(), strict=True
+    )
+    held |= np.isin(digests, np.array(list(choose(images, fraction)), np.uint64))
+    held &= not held.all()
+    if seen := (held & ~free).sum():
+        log.warning("The starting weights were trained on %d of the images held out", seen)
+    elif fraction and not (held.any() or free.any()):
+        log.warning("The starting weights were trained on all these images, so none is held out")
+    trained = np.union1d(digests[~held], _from_hex(earlier["trained"]))[:_MOST_STORED]
+    stored = {"held": _as_hex(digests[held]), "trained": _as_hex(trained)}
+    if not held.any():
+        return dataset, None, stored
     return _part(dataset, ~held, "train"), _part(dataset, held, "validation"), stored
 
 
 def unseen_part(dataset: ImageDataset, stored: HeldOut | None) -> ImageDataset:
-    """The part of a dataset that a run held out, if the run trained on the rest; else all of it."""
-    if stored is None or not _is_among(stored["trained"], digests := _digests(dataset)).any():
+    """The images of a dataset that a run was not trained on; all of them if there are none."""
+    if stored is None or (unseen := _is_unseen(stored, _digests(dataset))).all():
         return dataset
-    if not (held := _is_among(stored["held"], digests)).any():
+    if not unseen.any():
         log.warning("The model was trained on these images, so they flatter it")
         return dataset
-    log.info("The model was trained on this data, so only the part that it held out is used")
-    return _part(dataset, held, "validation")
+    log.info("Leaving out %d images that the model was trained on", (~unseen).sum())
+    return _part(dataset, unseen, "validation")
+
+
+def _is_unseen(run: HeldOut, digests: np.ndarray) -> np.ndarray:
+    trained = _is_among(run["trained"], digests)
+    if trained.any() and len(_from_hex(run["trained"])) == _MOST_STORED:  # It lists only some.
+        return _is_among(run["held"], digests) & ~trained
+    return ~trained
 
 
 def _digests(dataset: ImageDataset) -> np.ndarray:
@@ -92,4 +103,8 @@ def _as_hex(digests: np.ndarray) -> str:
 
 
 def _is_among(stored: str, digests: np.ndarray) -> np.ndarray:
-    return np.isin(digests, np.frombuffer(bytes.fromhex(stored), ">u8").astype(np.uint64))
+    return np.isin(digests, _from_hex(stored))
+
+
+def _from_hex(stored: str) -> np.ndarray:
+    return np.frombuffer(bytes.fromhex(stored), ">u8").astype(np.uint64)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from torchslim.data.class_names import name_key
+from torchslim.data.class_names import as_numbers, name_key
 from torchslim.data.dataset import NO_LABEL, ROW, WHOLE_IMAGE, ImageDataset, Sample
 from torchslim.errors import DataError
 
@@ -42,8 +42,15 @@ class JoinedDataset(ImageDataset):
 def _shared_classes(parts: Sequence[ImageDataset]) -> tuple[list[str] | None, np.ndarray]:
     """One list of names for all the parts, and every item's label in it."""
     lists = {tuple(part.class_names) for part in parts if part.class_names}
-    if len(lists) <= 1:
+    unnamed = [part for part in parts if not part.class_names]
+    if len(lists) + bool(unnamed) == 1:
         return list(*lists) or None, np.concatenate([part.labels for part in parts])
+    if unnamed and all(map(as_numbers, lists)):  # The folder `7` is the class 7.
+        numbers = (as_numbers(part.class_names) for part in parts)
+        ids_of = zip(numbers, (part.labels for part in parts), strict=True)
+        return None, np.concatenate(
+            [np.array([*ids, NO_LABEL])[own] if ids else own for ids, own in ids_of]
+        )
     names, labels = list(parts[0].class_names or ()), []
     ids = {name_key(name): label for label, name in enumerate(names)}
     for part in parts:

@@ -31,7 +31,7 @@ import numpy as np
 
 from torchslim.data import imagenet
 from torchslim.data.adapter import AdaptedDataset
-from torchslim.data.class_names import BACKGROUND, ids_by_key, name_key
+from torchslim.data.class_names import BACKGROUND, as_numbers, ids_by_key, name_key
 from torchslim.data.dataset import NO_LABEL, ImageDataset
 from torchslim.errors import DataError, listing
 
@@ -109,6 +109,8 @@ def classes_for_training(
         return Classes(len(ids), None, ids)
 
     names = [named.get(label, "background" if label < 0 else "") for label in ids]
+    if offset is None and dataset.numbered_by_name:  # The folder `7` is the class 7.
+        ids = as_numbers(names) or ids
     if offset is None and known and known.names and _keys(names) == _keys(known.names):
         id_by_name = dict(zip(map(name_key, names), ids, strict=True))
         if len(id_by_name) == len(ids):  # The same classes, so the head's order stays.
@@ -192,18 +194,14 @@ def by_name(stored: Sequence[str], used: np.ndarray, names: Sequence[str]) -> np
 
 def _by_id(dataset: ImageDataset, used: np.ndarray, model: Classes) -> np.ndarray | None:
     """For each stored label, the output of that id. None if the model's ids are unknown."""
-    if not (ids := _as_numbers(model.names) or model.ids):
+    if not (ids := as_numbers(model.names) or model.ids):
         return None
-    numbers = _as_numbers(dataset.class_names)
+    numbers = as_numbers(dataset.class_names)
     if dataset.class_names and not numbers and len(dataset.class_names) <= max(ids):
         raise _too_few_classes(dataset, model)
     output_of = {label: output for output, label in enumerate(ids)}
     labels = numbers if numbers and len(numbers) > used[-1] else range(used[-1] + 1)
     return np.array([output_of.get(label, NO_LABEL) for label in labels])
-
-
-def _as_numbers(names: Sequence[str] | None) -> list[int] | None:
-    return [int(name) for name in names] if names and all(map(str.isdecimal, names)) else None
 
 
 def _offset_that_fits(dataset: ImageDataset, used: np.ndarray, model: Classes) -> int:

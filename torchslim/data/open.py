@@ -170,6 +170,7 @@ class _FileSplits:
         dataset = FileDataset(usable, split, self._options, self._pixel_range)
         dataset.skipped += problems
         dataset.class_names = self._names_for(split, usable)
+        dataset.numbered_by_name = not self._is_listed
         return dataset
 
     def _names_for(self, split: str, items: Sequence[Item]) -> list[str] | None:

@@ -15,7 +15,9 @@ from torchslim.data.transforms.preprocessing import Preprocessing, Transform, Un
 from torchslim.errors import UsageError
 from torchslim.fast.inference import optimize
 from torchslim.fast.rewriting import why_not_rewritable
+from torchslim.graphs.net import ImportedNet
 from torchslim.nets.layers import MOMENTUM, BatchNorm
+from torchslim.nets.model import Model
 from torchslim.nets.net import AUX, Net, check_batch
 from torchslim.nets.registry import ZOO
 from torchslim.runtime.devices import placed
@@ -127,18 +129,11 @@ class AdaptedModel:
         self.module.load_state_dict(trained.state_dict())
 
 
-class AdaptedNet(AdaptedModel):
-    """A net of the zoo."""
+class AdaptedOwn(AdaptedModel):
+    """A model that torchslim made, which carries its own classes and preprocessing."""
 
-    module: Net
+    module: Model
     layout = torch.channels_last
-
-    def __init__(self, module: Net) -> None:
-        self.module, self.name, self.scope = module, module.name, f"{module.scope}/"
-
-    @property
-    def rewritable(self) -> Net | None:
-        return None if why_not_rewritable(self.module) else self.module
 
     @property
     def stated_classes(self) -> Classes:
@@ -156,6 +151,62 @@ class AdaptedNet(AdaptedModel):
         if not self.module.num_classes:
             raise UsageError(f"This {self.name} has no classifier to score. Fine-tune it first.")
         return self.stated_classes
+
+    def record(
+        self, classes: Classes | None, how: Transform | None, held_out: HeldOut | None
+    ) -> None:
+        net = self.module
+        net.held_out = held_out
+        if isinstance(how, Preprocessing):
+            net.transform = how
+        if classes:
+            net.get_classifier().has_been_trained = True  # type: ignore[assignment]
+            net.label_ids = list(classes.ids or ()) or None
+            if (names := list(classes.names or ()) or None) != labels_of(net):
+                net.labels, net.earlier_labels = names, names and list(names)
+
+    def record_step(self, step: int) -> None:
+        self.module.global_step = step
+
+    def copy_from(self, trained: nn.Module) -> None:
+        assert isinstance(trained, Model)
+        vars(self.module).update(vars(following_its_head(self.module)))
+        if self.module.num_classes != trained.num_classes:
+            self.module.reset_classifier(trained.num_classes)
+        self.record(AdaptedOwn(trained).stated_classes, trained.transform, trained.held_out)
+        self.record_step(trained.global_step)
+        super().copy_from(trained)
+
+
+class AdaptedGraph(AdaptedOwn):
+    """An imported graph."""
+
+    module: ImportedNet
+
+    def __init__(self, module: ImportedNet) -> None:
+        self.module, self.name = module, module.name
+
+    def for_inference(self, image_count: int) -> nn.Module:
+        hooked = any(
+            each._forward_hooks or each._forward_pre_hooks for each in self.module.modules()
+        )
+        return optimize(self.module) if image_count >= _REPAID_AFTER and not hooked else self.module
+
+    def is_head(self, key: str) -> bool:
+        return key.rpartition(".")[0] in self.module.head_names
+
+
+class AdaptedNet(AdaptedOwn):
+    """A net of the zoo."""
+
+    module: Net
+
+    def __init__(self, module: Net) -> None:
+        self.module, self.name, self.scope = module, module.name, f"{module.scope}/"
+
+    @property
+    def rewritable(self) -> Net | None:
+        return None if why_not_rewritable(self.module) else self.module
 
     def placed(self, device: torch.device) -> AbstractContextManager:
         return placed(self.module, device, self.layout)
@@ -187,32 +238,10 @@ class AdaptedNet(AdaptedModel):
                 if isinstance(layer, BatchNorm) and layer.momentum == MOMENTUM:
                     stack.enter_context(overriding(layer, "momentum", 1 - layer.slims_decay))
 
-    def record(
-        self, classes: Classes | None, how: Transform | None, held_out: HeldOut | None
-    ) -> None:
-        net = self.module
-        net.held_out = held_out
-        if isinstance(how, Preprocessing):
-            net.transform = how
-        if classes:
-            net.label_ids = list(classes.ids or ()) or None
-            if (names := list(classes.names or ()) or None) != labels_of(net):
-                net.labels, net.earlier_labels = names, names and list(names)
-
-    def record_step(self, step: int) -> None:
-        self.module.global_step = step
-
-    def copy_from(self, trained: nn.Module) -> None:
-        assert isinstance(trained, Net)
-        vars(self.module).update(vars(following_its_head(self.module)))
-        if self.module.num_classes != trained.num_classes:
-            self.module.reset_classifier(trained.num_classes)
-        self.record(AdaptedNet(trained).stated_classes, trained.transform, trained.held_out)
-        self.record_step(trained.global_step)
-        super().copy_from(trained)
-
 
 def adapt_model(model: nn.Module) -> AdaptedModel:
     """Wraps a module, after taking it out of `torch.compile` or a data-parallel wrapper."""
     module = unwrapped(model)
+    if isinstance(module, ImportedNet):
+        return AdaptedGraph(module)
     return AdaptedNet(module) if isinstance(module, Net) else AdaptedModel(module)

@@ -20,7 +20,7 @@ from torchslim.errors import DataError, UsageError, listing
 from torchslim.eval.adapter import adapt_model
 from torchslim.eval.task import Classification
 from torchslim.io.files import local_path
-from torchslim.nets.net import Net
+from torchslim.nets.model import Model
 from torchslim.runtime.devices import choose_device, explaining_memory
 from torchslim.runtime.distributed import DistContext
 from torchslim.runtime.precision import evaluating
@@ -61,7 +61,7 @@ def _named_by_file(classes: Classes, path: Path) -> Classes:
 
 
 def outputs(
-    net: Net, datasets: Sequence[ImageDataset], s: PredictSettings
+    net: Model, datasets: Sequence[ImageDataset], s: PredictSettings
 ) -> Iterator[tuple[list[str], Tensor]]:
     """Yields each batch's image names, and what the net gives for it."""
     model, device = adapt_model(net), choose_device(s.clone_on_cpu)
@@ -88,7 +88,7 @@ def outputs(
 
 
 def top_classes(
-    model: Net, datasets: Sequence[ImageDataset], s: PredictSettings
+    model: Model, datasets: Sequence[ImageDataset], s: PredictSettings
 ) -> Iterator[dict[str, Any]]:
     if not model.num_classes:
         raise UsageError(f"This {model.name} has no classifier. Fine-tune it, or pass --end_point.")

@@ -24,7 +24,7 @@ from torchslim.export.destination import Destination
 from torchslim.export.target import Loaded, Port, Subject
 from torchslim.fast.inference import Optimized
 from torchslim.io.files import PathLike, scratch, sweep, writing
-from torchslim.nets.net import Net
+from torchslim.nets.model import Model
 from torchslim.runtime.precision import evaluating
 from torchslim.settings.export import TOLERANCE, ExportSettings
 from torchslim.settings.options import paths_as_settings
@@ -82,7 +82,7 @@ def export_model(
     images = samples.sample_inputs(model, shape, held_out, _CHECKED_IMAGES)
     with evaluating(model):
         width = _output_width(model, images)
-        subject = Subject(model, shape, s.batch_size, isinstance(model, Net) and width > 0)
+        subject = Subject(model, shape, s.batch_size, isinstance(model, Model) and width > 0)
         classes, names = _classes(subject, width, s, listed)
         destination.require_free(names, s)
         sweep(destination.nearest_folder)
@@ -182,7 +182,11 @@ def _output_width(model: nn.Module, images: np.ndarray) -> int:
     if not result.isfinite().all():
         raise ExportError("The model's outputs are NaN or infinite. Export an earlier checkpoint.")
     return (
-        model.num_classes if isinstance(model, Net) else result.shape[1] if result.ndim == 2 else 0
+        model.num_classes
+        if isinstance(model, Model)
+        else result.shape[1]
+        if result.ndim == 2
+        else 0
     )
 
 

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from torch import nn
 
+from torchslim.graphs.net import ImportedNet
 from torchslim.weights.describing import metadata_of
 
 INPUT, LOGITS, PROBABILITIES, OUTPUT = "input", "logits", "probabilities", "output"
@@ -24,6 +25,8 @@ class Subject:
     def metadata(self) -> dict[str, Any]:
         """What `torchslim.load` needs to give the same model back."""
         metadata = metadata_of(self.model)
+        if isinstance(self.model, ImportedNet):  # The file holds its graph.
+            metadata.net, metadata.options = None, {}
         metadata.options.pop("create_aux_logits", None)  # No export has an auxiliary head.
         return metadata.to_json()
 

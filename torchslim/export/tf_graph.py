@@ -8,8 +8,13 @@ from typing import Any
 
 import tensorflow as tf
 
+from torchslim.errors import UsageError
 from torchslim.export.target import INPUT, LOGITS, OUTPUT, PROBABILITIES, Subject
 from torchslim.export.translation import Translation
+from torchslim.graphs.freezing import for_any_batch
+from torchslim.graphs.graph import serialize
+from torchslim.graphs.lowering import has_planar_input
+from torchslim.graphs.net import ImportedNet
 from torchslim.nets.net import Net
 from torchslim.nets.registry import ZOO
 from torchslim.runtime.overrides import overriding
@@ -47,9 +52,28 @@ def placeholder(subject: Subject) -> Any:
     return tf1.placeholder(tf.float32, input_shape(subject), INPUT)
 
 
+def _imported(model: ImportedNet, images: Any) -> Any:
+    """Adds an imported model's own graph, with its present weights as constants."""
+    graph, inference = model.for_inference()
+    (name,), placeholder = inference.inputs, inference.nodes[min(inference.inputs)]
+    if model.options["batch_size"] not in (None, images.shape[0]):
+        raise UsageError(f"This graph needs --batch_size={model.options['batch_size']}.")
+    nodes = for_any_batch(inference, (placeholder.get("shape") or [-1])[0])
+    images = tf.transpose(images, [0, 3, 1, 2]) if has_planar_input(placeholder) else images
+    feeds = {name: tf.cast(images, tf.as_dtype(placeholder.get("dtype")))}
+    output = inference.outputs[0] if ":" in inference.outputs[0] else f"{inference.outputs[0]}:0"
+    definition = tf1.GraphDef.FromString(serialize(nodes, graph.producer))
+    return tf1.import_graph_def(definition, feeds, [output], name="model")[0]
+
+
 def outputs_of(subject: Subject, images: Any, **how: Any) -> dict[str, Any]:
     """Translates the model, and returns its outputs by role, the main one first."""
-    model, result = subject.model, Translation(subject.model, images, **how).output
+    if isinstance(model := subject.model, ImportedNet):
+        result = tf.identity(_imported(model, images), LOGITS if subject.gives_logits else OUTPUT)
+        if not subject.gives_logits:
+            return {OUTPUT: result}
+        return {PROBABILITIES: tf.nn.softmax(result, name=PROBABILITIES), LOGITS: result}
+    result = Translation(model, images, **how).output
     if not (subject.gives_logits and isinstance(model, Net)):
         return {OUTPUT: tf.identity(result, OUTPUT)}
     node = ZOO[model.name].output_node

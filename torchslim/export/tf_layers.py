@@ -56,7 +56,7 @@ def _finish(graph: Graph, layer: Any, x: Any) -> Any:
 
 def _conv(graph: Graph, layer: layers.Conv2d, x: Any) -> Any:
     kernel = graph.weights(layer.weight)
-    return _finish(graph, layer, _convolve(x, kernel, layer.window, layer.depthwise))
+    return _finish(graph, layer, _convolve(x, kernel, layer.window, layer.is_depthwise))
 
 
 def _separable(graph: Graph, layer: layers.SeparableConv2d, x: Any) -> Any:

@@ -8,6 +8,7 @@ from torchslim.data.transforms.preprocessing import (
     IMAGENET_DEVIATIONS,
     IMAGENET_MEANS,
     LARGE_PHOTO,
+    PLAIN_RANGES,
     VGG_MEANS,
     Preprocessing,
 )
@@ -80,7 +81,13 @@ def _pillow_weights(inputs: Any, outputs: Any, kept: Any) -> Any:
     return tf.floor(weights / tf.reduce_sum(weights, 1, keepdims=True) * 2**22 + 0.5) / 2**22
 
 
+def _plain(image: Any, how: Preprocessing) -> Any:
+    black, white = PLAIN_RANGES[how.name]
+    return _resized(image, [how.size] * 2) * ((white - black) / 255) + black
+
+
 _PIPELINES = {
+    **dict.fromkeys(PLAIN_RANGES, _plain),
     "inception": _inception,
     "vgg": _vgg,
     "cifarnet": _cifarnet,

@@ -10,6 +10,7 @@ import torch
 
 from torchslim.errors import UsageError
 from torchslim.export import packages, samples
+from torchslim.graphs.net import ImportedNet
 from torchslim.io.files import PathLike
 from torchslim.io.v1 import V1Checkpoint
 from torchslim.io.v2 import V2Checkpoint
@@ -18,9 +19,11 @@ from torchslim.notices import showing_notices
 from torchslim.runtime.precision import evaluating
 from torchslim.settings.export import VerifySettings
 from torchslim.settings.options import paths_as_settings
-from torchslim.weights.loading import build_net, config_as_set
+from torchslim.weights.importing import open_graph
+from torchslim.weights.loading import graph_as_set
 from torchslim.weights.saving import save
 from torchslim.weights.source import Weights, open_weights
+from torchslim.weights.zoo import build_net, config_as_set
 
 
 class EndPoint(NamedTuple):
@@ -38,7 +41,7 @@ class Verified:
     tolerance: float
     image_count: int
     independent: bool
-    """Whether the reference is tf_slim's net, and not a graph derived from ours."""
+    """Whether the reference is tf_slim's net or the file's graph, and not derived from ours."""
     reference: str
     """What the comparison shows, in words."""
 
@@ -61,6 +64,8 @@ def verify(ckpt: PathLike | None = None, **settings: Any) -> Verified:
         raise UsageError("Give the checkpoint with --ckpt.")
     packages.require("verify")
     weights = open_weights(s.ckpt).choosing(s.weights)
+    if imported := graph_as_set(weights, s):
+        return _verify_graph(imported, weights, s)
     config = config_as_set(weights, s)
     model, prefix = build_net(weights, config), config.prefix
     source = samples.image_source(model, s)
@@ -83,6 +88,42 @@ def verify(ckpt: PathLike | None = None, **settings: Any) -> Verified:
             " TensorFlow cannot restore this file, so it restored a copy that torchslim wrote."
         )
     return Verified(model.name, end_points, s.tolerance, len(images), not obstacle, reference)
+
+
+def _verify_graph(model: ImportedNet, source: Weights, s: VerifySettings) -> Verified:
+    from torchslim.export.own_graph import running
+
+    graph, read = model.as_graph() if source.graph_file is None else open_graph(source)[::2]
+    if data := samples.image_source(model, s):
+        dataset = data.open(s.dataset_split_name)
+        inputs = [
+            torch.from_numpy(samples.inputs_from(dataset, samples.spread(dataset, s.count), model))
+        ]
+    else:
+        inputs = model.sample_inputs(s.count, s.image_size or 96)
+    found: dict[str, EndPoint] = {}
+    with running(graph, read, model) as run, evaluating(model):
+        for number in range(len(inputs[0])):
+            example = [x[number : number + 1] if x.ndim else x for x in inputs]
+            try:
+                ours = model(*example)
+            except RuntimeError as error:
+                raise UsageError(
+                    f"The graph does not run on inputs of one size: {error}"
+                ) from error
+            ours = ours if isinstance(ours, dict) else dict.fromkeys(model.results, ours)
+            for (name, mine), theirs in zip(
+                ours.items(), run([x.numpy() for x in example]), strict=True
+            ):
+                is_nhwc = theirs.ndim == 4 and name not in model.planar_outputs
+                theirs = theirs.transpose(0, 3, 1, 2) if is_nhwc else theirs
+                theirs = theirs[:1] if theirs.ndim == mine.ndim else theirs[None]
+                point = EndPoint(
+                    name, tuple(mine.shape[1:]), samples.difference(mine.numpy(), theirs)
+                )
+                found[name] = max(found.get(name, point), point)
+    reference = "the file's own graph, run in TensorFlow."
+    return Verified(model.name, list(found.values()), s.tolerance, len(inputs[0]), True, reference)
 
 
 def _compare(

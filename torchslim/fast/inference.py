@@ -11,8 +11,10 @@ from torch import Tensor, nn
 
 from torchslim.errors import UsageError
 from torchslim.fast.fused import FusedConv
+from torchslim.fast.imported import optimized_graph
 from torchslim.fast.memory import prime_allocator
 from torchslim.fast.rewriting import pool_then_pointwise, why_not_rewritable, with_children
+from torchslim.graphs.net import ImportedNet
 from torchslim.nets.containers import Branches, Chain, Container, joined_shape
 from torchslim.nets.inception_resnet_v2 import ScaledResidual
 from torchslim.nets.layers import Conv2d, Dropout, Layer
@@ -25,7 +27,7 @@ _ALIKE = {nn.ReLU}, {nn.ReLU6}  # Activations with no settings, which siblings c
 _GROWTH, _LARGEST_CHUNK = 4, 64
 
 
-def optimize(model: Net) -> "Optimized":
+def optimize(model: nn.Module) -> nn.Module:
     """Makes a module for inference that gives `model.eval()`'s outputs, faster.
 
     It holds its own copy of the weights, on the same device, and has no gradients, end points or
@@ -34,6 +36,8 @@ def optimize(model: Net) -> "Optimized":
     Args:
         model: A net from `torchslim.load` or `torchslim.create_model`.
     """
+    if isinstance(model, ImportedNet):
+        return optimized_graph(model)
     if not isinstance(model, Net):
         raise UsageError("optimize takes a net from torchslim.load or torchslim.create_model.")
     if reason := why_not_rewritable(model):

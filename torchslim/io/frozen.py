@@ -18,7 +18,7 @@ from torchslim.io.table import Malformed, TooLarge, check_count, parsing
 METADATA_ATTRIBUTE = (
     "_torchslim"  # An attribute of the input. Runtimes ignore those with an underscore.
 )
-_LARGEST_MESSAGE = 2 << 30  # Protobuf's own limit.
+LARGEST_MESSAGE = 2 << 30  # Protobuf's own limit.
 
 
 class FrozenGraph(Checkpoint):
@@ -27,9 +27,7 @@ class FrozenGraph(Checkpoint):
     def __init__(self, path: Path) -> None:
         self.path, self.entries, self._tensors = path, {}, dict[str, Any]()
         try:
-            nodes = protos.Graph.FromString(
-                read_whole(path, CheckpointError, _LARGEST_MESSAGE)
-            ).node
+            nodes = protos.Graph.FromString(read_whole(path, CheckpointError, LARGEST_MESSAGE)).node
         except DecodeError:
             nodes = []
         if not nodes:
@@ -51,20 +49,25 @@ class FrozenGraph(Checkpoint):
                 check_count(len(self.entries))
 
     def _read(self, name: str) -> np.ndarray:
-        (dtype, shape), tensor = self.entries[name], self._tensors[name]
-        count, content = math.prod(shape), tensor.tensor_content
         with parsing(self.path):
-            if content and dtype != STRING:
-                if len(content) != count * dtype.itemsize:
-                    raise Malformed(f"the size of {name} does not match its shape")
-                return np.frombuffer(bytearray(content), dtype).reshape(shape)
-            values = typed_values(tensor, dtype)
-            if len(values) > count:
-                raise Malformed(f"the size of {name} does not match its shape")
-            if count - len(values) > limits.REPEATED_VALUES:
-                raise TooLarge(f"a value repeated over {limits.REPEATED_VALUES:,} times in {name}")
-        last = values[-1:] if len(values) else np.full(1, b"" if dtype == STRING else 0, dtype)
-        return np.concatenate([values, last.repeat(count - len(values))]).reshape(shape)
+            return constant_array(self._tensors[name], self.entries[name], name)
+
+
+def constant_array(tensor: Any, entry: Entry, name: str) -> np.ndarray:
+    """The values of a `TensorProto`. One with too few repeats its last."""
+    (dtype, shape), content = entry, tensor.tensor_content
+    count = math.prod(shape)
+    if content and dtype != STRING:
+        if len(content) != count * dtype.itemsize:
+            raise Malformed(f"the size of {name} does not match its shape")
+        return np.frombuffer(bytearray(content), dtype).reshape(shape)
+    values = typed_values(tensor, dtype)
+    if len(values) > count:
+        raise Malformed(f"the size of {name} does not match its shape")
+    if count - len(values) > limits.REPEATED_VALUES:
+        raise TooLarge(f"a value repeated over {limits.REPEATED_VALUES:,} times in {name}")
+    last = values[-1:] if len(values) else np.full(1, b"" if dtype == STRING else 0, dtype)
+    return np.concatenate([values, last.repeat(count - len(values))]).reshape(shape)
 
 
 def _about_input(nodes: Any) -> tuple[str | None, int | None]:

@@ -15,6 +15,8 @@ from torchslim.io.v2 import index_path
 log = logging.getLogger(__name__)
 
 RUN_SERIES = "model.ckpt"
+SAVED_MODELS = "saved_model.pb", "tfhub_module.pb"
+KERAS_SUFFIXES = ".h5", ".hdf5", ".keras"
 _MEMBER_SUFFIX = re.compile(r"\.(index|meta|torchslim\.json|data-\d+-of-\d+)$")
 _V1_SHARD_SUFFIX = re.compile(r"-[\d?]{5}-of-([\d?]{5})$")
 
@@ -22,6 +24,16 @@ _V1_SHARD_SUFFIX = re.compile(r"-[\d?]{5}-of-([\d?]{5})$")
 def prefix_of(path: Path) -> Path:
     """The checkpoint that a `.index`, `.data-*` or `.meta` file belongs to."""
     return path.parent / _MEMBER_SUFFIX.sub("", path.name)
+
+
+def graph_file_of(checkpoint: Path) -> Path | None:
+    """The file with the graph of a checkpoint, which is given by its prefix."""
+    beside = [checkpoint.parent.parent / name for name in SAVED_MODELS]
+    places = [
+        Path(f"{checkpoint}.meta"),
+        *(beside if checkpoint.parent.name == "variables" else ()),
+    ]
+    return next(filter(Path.is_file, places), None)
 
 
 def spare_inputs(output: PathLike | None, *inputs: PathLike | None) -> None:
@@ -66,13 +78,19 @@ def looks_like_checkpoint(path: Path) -> bool:
     """Whether a path is meant as a checkpoint, and not a dataset. It may be missing or damaged."""
     if path.is_dir():
         names = [*checkpoints_in(path), *checkpoints_in(path / "variables")]
-        return bool(names) or (path / state_file.NAME).is_file()
+        return bool(names) or any(
+            (path / name).is_file() for name in (state_file.NAME, *SAVED_MODELS)
+        )
     if not path.is_file():
         return ".ckpt" in path.name or index_path(path).exists()
     is_member = prefix_of(path) != path or path.name == state_file.NAME
     if path.name.lower().endswith(archive.SUFFIXES):
         return bool(_checkpoint_folders(archive.unpacked(path, CheckpointError)))
-    return is_member or path.suffix.lower() in (".pb", ".tflite", ".onnx") or _may_be_v1(path)
+    return (
+        is_member
+        or path.suffix.lower() in (".pb", ".tflite", ".onnx", *KERAS_SUFFIXES)
+        or _may_be_v1(path)
+    )
 
 
 def v1_shards(prefix: Path) -> list[Path]:

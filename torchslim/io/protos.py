@@ -10,7 +10,7 @@ from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
 # Each field is "name number type"; a star marks a repeated one.
 _MESSAGES = {
     "Dim": "size 1 int64",
-    "Shape": "dim 2 Dim*",
+    "Shape": "dim 2 Dim*, unknown_rank 3 bool",
     "Extent": "start 1 int64, length 2 int64",
     "Slice": "extent 1 Extent*",
     "Version": "producer 1 int32",
@@ -27,10 +27,27 @@ _MESSAGES = {
     "torchslim_metadata 2016 bytes",  # Our own field. TensorFlow passes over unknown ones.
     "BundleEntry": "dtype 1 int32, shape 2 Shape, shard_id 3 int32, offset 4 int64,"
     "size 5 int64, crc32c 6 fixed32, slices 7 Slice*",
-    "AttrValue": "s 2 bytes, shape 7 Shape, tensor 8 Tensor",
+    "AttrList": "s 2 bytes*, i 3 int64*, f 4 float*, b 5 bool*, type 6 int32*, shape 7 Shape*",
+    "Named": "name 1 bytes",
+    "AttrValue": "list 1 AttrList, s 2 bytes, i 3 int64, f 4 float, b 5 bool, type 6 int32,"
+    "shape 7 Shape, tensor 8 Tensor, func 10 Named",
     "Attr": "key 1 bytes, value 2 AttrValue",
-    "Node": "name 1 bytes, op 2 bytes, attr 5 Attr*",
-    "Graph": "node 1 Node*",
+    "Node": "name 1 bytes, op 2 bytes, input 3 bytes*, attr 5 Attr*",
+    "OpDef": "name 1 bytes, input_arg 2 Named*, output_arg 3 Named*",
+    "Pair": "key 1 bytes, value 2 bytes",
+    "Function": "signature 1 OpDef, node_def 3 Node*, ret 4 Pair*",
+    "Library": "function 1 Function*",
+    "Graph": "node 1 Node*, library 2 Library, versions 4 Version",
+    "Port": "key 1 bytes, value 2 Named",
+    "SignatureDef": "inputs 1 Port*, outputs 2 Port*",
+    "Signature": "key 1 bytes, value 2 SignatureDef",
+    "Values": "value 1 bytes*",
+    "CollectionDef": "bytes_list 2 Values",
+    "Collection": "key 1 bytes, value 2 CollectionDef",
+    "MetaInfo": "tags 4 bytes*",
+    "MetaGraph": "meta_info_def 1 MetaInfo, graph_def 2 Graph, collection_def 4 Collection*,"
+    "signature_def 5 Signature*",
+    "SavedModel": "meta_graphs 2 MetaGraph*",
     "LabelMapItem": "name 1 string, id 2 int32, display_name 3 string",
     "LabelMap": "item 1 LabelMapItem*",
     "CheckpointState": "model_checkpoint_path 1 string, all_model_checkpoint_paths 2 string*",
@@ -69,6 +86,10 @@ def _message(name: str) -> Any:
     return message_factory.GetMessageClass(_POOL.FindMessageTypeByName(f"torchslim.{name}"))
 
 
+AttrValue = _message("AttrValue")
+MetaGraph = _message("MetaGraph")
+Named = _message("Named")
+SavedModel = _message("SavedModel")
 BundleEntry = _message("BundleEntry")
 BundleHeader = _message("BundleHeader")
 CheckpointState = _message("CheckpointState")

@@ -4,7 +4,7 @@ from torchslim.errors import CheckpointError
 from torchslim.io.checkpoint import Checkpoint
 from torchslim.io.files import PathLike, local_path, reading
 from torchslim.io.frozen import FrozenGraph
-from torchslim.io.locate import locate, v1_shards
+from torchslim.io.locate import KERAS_SUFFIXES, locate, v1_shards
 from torchslim.io.v1 import V1Checkpoint
 from torchslim.io.v2 import V2Checkpoint, index_path
 
@@ -21,9 +21,9 @@ def read_checkpoint(path: PathLike) -> Checkpoint:
         path = given.parent
     elif given.suffix.lower() == ".pb":
         return FrozenGraph(given)
-    elif given.suffix.lower() in (".h5", ".hdf5", ".keras"):
+    elif given.suffix.lower() in KERAS_SUFFIXES:
         raise CheckpointError(
-            f"{given} is a Keras file, not a slim checkpoint. Open it with Keras."
+            f"{given} is a Keras file, not a checkpoint. Open it with torchslim.load_graph."
         )
     elif given.suffix.lower() in (".tflite", ".onnx"):
         kind = "a TFLite" if given.suffix.lower() == ".tflite" else "an ONNX"

@@ -123,7 +123,7 @@ class Conv2d(Weighted, nn.Conv2d):
             groups=inputs if depthwise else 1,
             bias=style.norm is None,
         )
-        self.window, self.depthwise = window, depthwise
+        self.window, self.is_depthwise = window, depthwise
         self.adopt(style)
 
     def forward(self, x: Tensor) -> Tensor:

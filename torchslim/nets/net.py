@@ -16,29 +16,18 @@ from torchslim.nets.blueprint import Blueprint, build_in_turn
 from torchslim.nets.containers import Chain
 from torchslim.nets.families import check_options, describer
 from torchslim.nets.layers import BatchNorm, Layer, Squeeze
+from torchslim.nets.model import Model
 from torchslim.nets.registry import ZOO
 from torchslim.nets.window import Shape
 
 AUX = "AuxLogits"
 
 
-class Net(nn.Module):
+class Net(Model):
     """One of slim's nets. Its children are named after slim's scopes.
 
     `torchslim.create_model` and `torchslim.load` make them; a bare `Net` has unset weights.
     """
-
-    transform: Any = None
-    """This model's evaluation preprocessing: a path, bytes or an image to a float tensor."""
-    labels: list[str] | None = None
-    """The class names, where they are known."""
-    label_ids: list[int] | None = None
-    """For each output, the id that the training data gave its class, where that is known."""
-    earlier_labels: list[str] | None = None
-    """The names that came from a file or from training, as opposed to those set by hand."""
-    held_out: dict[str, str] | None = None
-    """Tells the images that training held out for validation from those that it saw."""
-    global_step: int = 0
 
     def __init__(self, name: str, /, **options: Any) -> None:
         super().__init__()

@@ -19,7 +19,11 @@ class ModelSettings(Settings):
         "auto", "auto takes moving averages if there are any", choices=("auto", "raw", "ema")
     )
     scope: str | None = rare(None, "which net, if the checkpoint holds several")
-    preprocessing_name: str | None = rare(None, "inception, vgg, cifarnet, lenet or a net's name")
+    inputs: str | None = rare(None, "a graph's tensors to feed (default: worked out)")
+    outputs: str | None = rare(None, "a graph's tensors to compute (default: worked out)")
+    preprocessing_name: str | None = rare(
+        None, "inception, vgg, cifarnet, lenet, a net's name, 0_to_1, 0_to_255 or minus1_to_1"
+    )
     image_size: int | None = option(
         None,
         "in pixels (default: the checkpoint's or the net's)",

@@ -18,7 +18,7 @@ from torchslim.runtime.distributed import DistContext
 from torchslim.runtime.launch import launch
 from torchslim.settings.options import paths_as_settings
 from torchslim.settings.train import TrainSettings
-from torchslim.train.remembering import as_its_folder_remembers
+from torchslim.train.remembering import newest_in_folder, with_remembered
 from torchslim.train.setup import set_up
 from torchslim.train.trainer import Trainer
 
@@ -70,7 +70,7 @@ def fit(
     settings = TrainSettings.from_keywords(settings, **flags)
     if loss and (settings.class_weights or settings.label_smoothing):
         raise UsageError("class_weights and label_smoothing belong to the default loss, not yours.")
-    settings = as_its_folder_remembers(settings)
+    settings = with_remembered(settings, newest_in_folder(settings))
     if data is None and settings.data is None:
         raise UsageError("Give the images to train on with --data.")
     trained = launch(partial(_train, module, data, validation, loss, settings), settings)

@@ -60,16 +60,16 @@ def split(
         validation = DataSource(s.validation_data, s.group(DataSettings), known_range).open(None)
     if validation is None and source and not fraction:
         validation = source.open_held_out(but=training.split)
-    if fraction is None:  # A run that has trained on all its images has none left to hold out.
-        wanted = earlier if resumed else source and s.switches.hold_out
-        fraction = DEFAULT_FRACTION if wanted and validation is None else 0
-    elif fraction != stored_flags(resumed).get("validation_fraction"):
-        earlier = None
-    if fraction:
+    unscored = validation is None and source is not None and s.switches.hold_out
+    anew = fraction is not None and fraction != stored_flags(resumed).get("validation_fraction")
+    if resumed and not earlier and fraction is None:  # It has trained on every image already.
+        unscored = False
+    if fraction or unscored:
         if ours is None:
             raise UsageError("validation_fraction needs one of our datasets. Pass `validation`.")
         require_labels(ours)
-        ours, validation, held_out = hold_out(ours, fraction, earlier)
+        share = DEFAULT_FRACTION if fraction is None else fraction
+        ours, validation, held_out = hold_out(ours, share, earlier, anew)
         training = adapt_dataset(ours)
         if validation is not None:
             log.info("Holding some images out to score on; --validation_fraction=0 trains on all")

@@ -1,5 +1,6 @@
 """Lets a run that resumes go on with the settings that it was started with."""
 
+from contextlib import suppress
 from dataclasses import asdict, fields
 from typing import Any
 
@@ -48,13 +49,10 @@ def with_remembered(settings: TrainSettings, resumed: Weights | None) -> TrainSe
         raise UsageError(f"{error} The run in {resumed.title} remembers its flags.") from None
 
 
-def as_its_folder_remembers(settings: TrainSettings) -> TrainSettings:
-    """`with_remembered`, from the newest checkpoint in `--train_dir` that opens."""
-    folder = local_path(settings.train_dir) if settings.train_dir else None
-    for step in reversed(run_steps(folder)) if folder else ():
-        try:
-            resumed = open_weights(run_prefix(folder, step))  # type: ignore[arg-type]
-        except CheckpointError:  # Claiming the folder reports it.
-            continue
-        return with_remembered(settings, resumed)
-    return settings
+def newest_in_folder(settings: TrainSettings) -> Weights | None:
+    """The newest checkpoint in `--train_dir` that opens. Claiming the folder reports the others."""
+    folder = local_path(settings.train_dir or "")
+    for step in reversed(run_steps(folder) if settings.train_dir else []):
+        with suppress(CheckpointError):
+            return open_weights(run_prefix(folder, step))
+    return None

@@ -22,19 +22,23 @@ from torchslim.io.files import local_path
 from torchslim.io.locate import run_steps
 from torchslim.io.writing import require_storable
 from torchslim.nets.registry import canonical_name
+from torchslim.notices import showing_notices
 from torchslim.runtime.distributed import DistContext
 from torchslim.settings.train import TrainSettings
 from torchslim.train import inputs, warm_start
 from torchslim.train.inputs import Splits
 from torchslim.train.progress import Progress, progress_of
-from torchslim.train.remembering import with_remembered
+from torchslim.train.remembering import newest_in_folder, with_remembered
 from torchslim.train.run_folder import RunFolder
 from torchslim.train.warm_start import InitialModel
 from torchslim.weights.describing import describe_preprocessing, metadata_of, require_readable
 from torchslim.weights.filling import in_scopes, without
+from torchslim.weights.importing import is_imported
+from torchslim.weights.loading import graph_as_set
 from torchslim.weights.metadata import Metadata
 from torchslim.weights.naming import Variable, to_array, variables_of
 from torchslim.weights.source import Weights, open_weights
+from torchslim.weights.zoo import ModelConfig
 
 log = logging.getLogger(__name__)
 
@@ -104,9 +108,9 @@ def set_up(
             if module is None and isinstance(own, Preprocessing):  # The net is built to suit it.
                 suiting = {"preprocessing_name": own.name, "image_size": own.size}
                 settings = TrainSettings.from_keywords(settings, **suiting)
-            model = None if module is None else adapt_model(module)
-            weights = None if model else _open_ckpt(settings)
-            config = weights and warm_start.config_from(weights, settings)
+            model, weights, config = _starting_point(module, settings)
+            if module is None and model:  # An imported graph trains as a module that is passed in.
+                settings = TrainSettings.from_keywords(settings, ckpt=None)
             asked = (
                 config.net
                 if config
@@ -141,6 +145,17 @@ def set_up(
         yield setup
 
 
+def _starting_point(
+    module: nn.Module | None, s: TrainSettings
+) -> tuple[AdaptedModel | None, Weights | None, ModelConfig | None]:
+    """A module to train as it is, or else the weights of `--ckpt` and the net that they fit."""
+    weights = _open_ckpt(s) if module is None else None
+    module = _imported_start(weights, s) if module is None else module
+    if module is not None:
+        return adapt_model(module), None, None
+    return None, weights, warm_start.config_from(weights, s) if weights else None
+
+
 def _open_ckpt(s: TrainSettings) -> Weights | None:
     try:
         return open_weights(s.ckpt) if s.ckpt else None
@@ -148,6 +163,19 @@ def _open_ckpt(s: TrainSettings) -> Weights | None:
         if s.train_dir and run_steps(local_path(s.train_dir)):
             return None  # A run that resumes does not need it any more.
         raise
+
+
+def _imported_start(weights: Weights | None, s: TrainSettings) -> nn.Module | None:
+    """The imported graph that the run in `--train_dir` trains, or else that `--ckpt` is."""
+    if (newest := newest_in_folder(s)) is not None:
+        return (
+            graph_as_set(newest, replace(s, inputs=None, outputs=None))
+            if is_imported(newest)
+            else None
+        )
+    with showing_notices(False):
+        chosen = weights and weights.choosing(s.weights)
+    return graph_as_set(chosen, s) if chosen else None
 
 
 def _claim_folder(
@@ -251,7 +279,8 @@ def _trainable(
     frozen_by_user = {each for each in model.module.parameters() if not each.requires_grad}
     chosen = candidates = [v for v in variables_of(model.module) if v.tensor not in frozen_by_user]
     if new_scopes:
-        chosen = [variable for variable in candidates if variable.top_layer in new_scopes]
+        starts = tuple(f"{scope}." for scope in new_scopes)
+        chosen = [variable for variable in candidates if variable.key.startswith(starts)]
         log.info("Training only the new layers; --trainable_scopes=all trains every layer")
     elif scopes and scopes.lower() != "all":
         chosen = in_scopes(candidates, scopes, model.scope, "--trainable_scopes", regex=True)

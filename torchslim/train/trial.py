@@ -12,6 +12,7 @@ from torchslim.runtime.distributed import is_launched
 from torchslim.settings.train import TrainSettings
 from torchslim.train.fit import Trained, fit
 from torchslim.train.warm_start import config_from
+from torchslim.weights.loading import graph_as_set
 from torchslim.weights.source import open_weights
 
 log = logging.getLogger(__name__)
@@ -24,7 +25,9 @@ def run_trial(**given: Any) -> Trained:
     settings = TrainSettings.from_keywords(**given)
     if not settings.ckpt or is_launched():
         raise UsageError("Give the images with --data, and the weights to start from with --ckpt.")
-    net = config_from(open_weights(settings.ckpt), settings).net
+    weights = open_weights(settings.ckpt)
+    graph = graph_as_set(weights, settings)
+    net = graph.name if graph else config_from(weights, settings).net
     parent = local_path(settings.train_dir or "runs")
     folders = (parent / f"trial-{net}-{number}" for number in itertools.count(1))
     folder = next(folder for folder in folders if not folder.exists())

@@ -7,26 +7,26 @@ from torch import Tensor
 
 from torchslim.data.labels import Classes, classes_for_training, require_labels, same_classes
 from torchslim.errors import TrainingError, UsageError, listing
-from torchslim.eval.adapter import AdaptedModel, AdaptedNet
+from torchslim.eval.adapter import AdaptedModel, AdaptedNet, AdaptedOwn
 from torchslim.eval.evaluation import sample_inputs
-from torchslim.nets.net import AUX, Net
+from torchslim.nets.net import AUX
 from torchslim.nets.registry import ZOO
 from torchslim.settings.train import TrainSettings
 from torchslim.train.inputs import Splits
 from torchslim.weights.describing import following_its_head
 from torchslim.weights.filling import in_scopes, match, without
 from torchslim.weights.flatten import find_flattens
-from torchslim.weights.loading import (
+from torchslim.weights.metadata import Metadata
+from torchslim.weights.naming import Variable, variables_of
+from torchslim.weights.restoring import restore
+from torchslim.weights.source import Weights
+from torchslim.weights.zoo import (
     ModelConfig,
     config_as_set,
     report_left_over,
     summary,
     unfilled_model,
 )
-from torchslim.weights.metadata import Metadata
-from torchslim.weights.naming import Variable, variables_of
-from torchslim.weights.restoring import restore
-from torchslim.weights.source import Weights
 
 log = logging.getLogger(__name__)
 
@@ -142,7 +142,7 @@ def from_module(
     metadata = (resumed and resumed.metadata) or Metadata()
     count = len(metadata.labels or metadata.label_ids or ())
     stored = Classes(count, metadata.labels, metadata.label_ids) if count else None
-    if isinstance(model, AdaptedNet):
+    if isinstance(model, AdaptedOwn):
         initial = _fit_head(model, s, data, classifies, stored)
     else:
         initial = _probe(model, s, data, classifies, stored)
@@ -159,13 +159,15 @@ def from_module(
 
 
 def _fit_head(
-    model: AdaptedNet, s: TrainSettings, data: Splits, classifies: bool, stored: Classes | None
+    model: AdaptedOwn, s: TrainSettings, data: Splits, classifies: bool, stored: Classes | None
 ) -> InitialModel:
     """Replaces a net's heads if they are for other classes. `stored` are a resumed run's."""
-    net: Net = model.module
+    net = model.module
     vars(net).update(vars(following_its_head(net)))
     known = model.stated_classes
-    if not classifies and known.count <= 1:  # One logit, or features, for the user's own loss.
+    if not classifies and (
+        known.count <= 1 or not net.head_names
+    ):  # One logit, or features, for the user's own loss.
         return InitialModel(model, None)
     classes = _classes_of(data, s, stored or known, resuming=bool(stored))
     named_by_hand = known.names and known.names != net.earlier_labels
@@ -201,7 +203,7 @@ def _has_all(aux: list[Variable], weights: Weights, config: ModelConfig) -> bool
 
 def _require_same_classes(classes: Classes, known: Classes | None, resumed: Weights) -> None:
     def words(each: Classes | None) -> str:
-        names = f" ({listing(each.names, 5)})" if each and each.names else ""
+        names = f" ({listing(map(each.text_of, range(each.count)), 5)})" if each else ""
         return f"{each.count if each else 'no'} classes{names}"
 
     if not same_classes(classes, known):

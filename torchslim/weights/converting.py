@@ -9,10 +9,12 @@ from torchslim.errors import UsageError
 from torchslim.io.files import PathLike, local_path, sweep
 from torchslim.io.locate import prefix_of
 from torchslim.io.v2 import index_path
+from torchslim.nets.net import Net
 from torchslim.weights.foreign import fold_gammas
+from torchslim.weights.importing import load_graph
 from torchslim.weights.loading import load_weights
 from torchslim.weights.releases import net_named
-from torchslim.weights.saving import destination, save
+from torchslim.weights.saving import GRAPH_SUFFIXES, destination, save
 from torchslim.weights.source import HUB_PREFIX, STATE_SUFFIXES, open_weights
 
 log = logging.getLogger(__name__)
@@ -30,7 +32,8 @@ def convert(
 
     Args:
         source: Anything that `torchslim.load` takes.
-        target: The file to write, or its folder. By default its name follows the source's.
+        target: The file to write, or its folder. A graph also goes to `.py` or `.pb`. By
+            default its name follows the source's.
         overwrite: Whether to replace the target if it exists.
         suffix: Of a target that is not named: `.ckpt` for a state dict, and else `.pt`.
         **loading: The further arguments of `torchslim.load`.
@@ -44,17 +47,29 @@ def convert(
     elif local_path(target).is_dir() or str(target).endswith(("/", "\\")):
         path = local_path(target) / (stem + suffix)
     else:
-        path = destination(target)
+        path = destination(target, of_a_graph=True)
     if path.resolve() == origin.resolve():
         raise UsageError(f"{path} is the source itself. Choose another name.")
     if not overwrite and (path.exists() or index_path(path).exists()):
         raise UsageError(f"{path} exists. Pass --overwrite to replace it.")
-    model = load_weights(opened, **loading)
-    if opened.imported and path.suffix.lower() not in STATE_SUFFIXES:
+    weights = path.with_suffix(".pt")
+    if (
+        path.suffix.lower() == ".py"
+        and weights.exists()
+        and (not overwrite or weights.resolve() == origin.resolve())
+    ):
+        raise UsageError(
+            f"{weights} exists, and the weights go there. Pass --overwrite, or another name."
+        )
+    if path.suffix.lower() in GRAPH_SUFFIXES:
+        model = load_graph(source, loading.get("inputs"), loading.get("outputs"))
+    else:
+        model = load_weights(opened, **loading)
+    if opened.imported and isinstance(model, Net) and path.suffix.lower() not in STATE_SUFFIXES:
         fold_gammas(model)
     sweep(path.parent)
     save(model, path)
-    if path.suffix.lower() in STATE_SUFFIXES:
+    if path.suffix.lower() in STATE_SUFFIXES and isinstance(model, Net):
         arguments = "".join(f", {name}={value!r}" for name, value in model.options.items())
         log.info("It is a state dict of torchslim.create_model(%r%s)", model.name, arguments)
     return path
@@ -65,5 +80,7 @@ def _home_and_stem(source: PathLike, origin: Path) -> tuple[Path, str]:
     if str(source).startswith(HUB_PREFIX) or net_named(source):
         return Path(), str(source).rpartition("/")[2]
     given = prefix_of(local_path(source))
-    stem = re.sub(r"\.(ckpt|pth?|bin|pb|safetensors)(?=$|-\d+$)", "", origin.name, flags=re.I)
+    stem = re.sub(
+        r"\.(ckpt|pth?|bin|pb|safetensors|h5|keras)(?=$|-\d+$)", "", origin.name, flags=re.I
+    )
     return given if given.is_dir() else given.parent, stem

@@ -2,21 +2,29 @@
 
 import copy
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from torch import Tensor, nn
 
 from torchslim.data.transforms.preprocessing import Preprocessing
 from torchslim.errors import CheckpointError, UsageError, listing
 from torchslim.io import metadata_file
+from torchslim.nets.layers import Layer
+from torchslim.nets.model import Model
 from torchslim.nets.net import AUX, Net
 from torchslim.weights.metadata import CUSTOM, Metadata
 
+AnyModel = TypeVar("AnyModel", bound=Model)
 
-def following_its_head(net: Net) -> Net:
+
+def following_its_head(net: AnyModel) -> AnyModel:
     """The net or, if its classifier was replaced by hand, a shallow copy that says so."""
-    weight = getattr(net.get_classifier(), "weight", None)
-    if not isinstance(weight, Tensor) or len(weight) == net.num_classes:
+    head = net.get_classifier()
+    weight = getattr(head, "weight", None)
+    is_known = isinstance(head, Layer) or getattr(head, "has_been_trained", False)
+    if not isinstance(net, Net) or not isinstance(weight, Tensor):
+        return net
+    if is_known and len(weight) == net.num_classes:
         return net
     twin = copy.copy(net)
     twin._modules = {name: child for name, child in net._modules.items() if name != AUX}
@@ -41,7 +49,7 @@ def labels_of(model: Any) -> list[str] | None:
 
 def metadata_of(model: nn.Module) -> Metadata:
     """What a file says about a model beside its variables."""
-    if not isinstance(model, Net):
+    if not isinstance(model, Model):
         return Metadata()
     metadata = Metadata(model.name, dict(model.options), global_step=int(model.global_step))
     metadata.labels, metadata.held_out = labels_of(model), model.held_out

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from torchslim.errors import UsageError
-from torchslim.nets.net import Net
+from torchslim.nets.model import Model
 
 _MAPS = nn.modules.conv._ConvNd, nn.BatchNorm2d, nn.BatchNorm3d, nn.GroupNorm, nn.InstanceNorm2d
 _USUAL_SIZES = 28, 32, 64, 96, 128, 224, 227, 256, 299
@@ -29,7 +29,7 @@ def find_flattens(module: nn.Module, input_shape: Sequence[int] | None = None) -
     and reads the order off the input of each dense layer.
     """
     dense = [layer for layer in module.modules() if isinstance(layer, nn.Linear)]
-    if isinstance(module, Net) or not dense:
+    if isinstance(module, Model) or not dense:
         return {}
     shared = {id(tensor): tensor for tensor in module.state_dict(keep_vars=True).values()}
     probe, inputs = copy.deepcopy(module, shared).eval(), _InputRecorder()

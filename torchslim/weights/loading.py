@@ -1,44 +1,26 @@
 """Makes models: with slim's initial values, or from a file."""
 
 import logging
-import re
-from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
-from torchslim.data.transforms.preprocessing import (
-    Preprocessing,
-    UnknownPreprocessing,
-    pipeline_name,
-)
-from torchslim.errors import CheckpointError, UsageError, listing
-from torchslim.io.files import PathLike
-from torchslim.io.frozen import FrozenGraph
-from torchslim.nets.families import check_options
+import torch
+
+from torchslim.errors import CheckpointError, TorchslimError, UsageError
+from torchslim.graphs.net import ImportedNet, agree
+from torchslim.io.files import PathLike, read_whole
+from torchslim.io.frozen import LARGEST_MESSAGE
 from torchslim.nets.net import Net
-from torchslim.nets.registry import ZOO, canonical_name
+from torchslim.nets.registry import canonical_name
+from torchslim.notices import showing_notices
 from torchslim.settings.common import ModelSettings
-from torchslim.weights.filling import Matching, Scopes, in_scopes, match, without
-from torchslim.weights.metadata import CUSTOM, Metadata
-from torchslim.weights.naming import variables_of
-from torchslim.weights.recognition import recognise
-from torchslim.weights.releases import fetch_release, is_from_a_run, trained_with
+from torchslim.weights.anchors import find_anchors
+from torchslim.weights.filling import Scopes
+from torchslim.weights.importing import Names, import_graph, is_imported, rebuilt, set_preprocessing
+from torchslim.weights.releases import fetch_release, is_from_a_run
 from torchslim.weights.source import Weights, open_weights
+from torchslim.weights.zoo import build_net, config_as_set, infer_config, unfilled_model
 
 log = logging.getLogger(__name__)
-
-
-@dataclass(frozen=True)
-class ModelConfig:
-    """How to build the net that a source fits."""
-
-    net: str
-    prefix: str
-    options: dict[str, Any]
-    ending: dict[str, Any]  # The further options that stop where a backbone does.
-    preprocessing: str
-    assumptions: str
-    preprocessing_options: dict[str, Any]
 
 
 def create_model(
@@ -73,9 +55,14 @@ def load(
     preprocessing: str | None = None,
     scope: str | None = None,
     exclude: Scopes = None,
+    inputs: Names = None,
+    outputs: Names = None,
     **options: Any,
-) -> Net:
-    """Loads a net, in eval mode. A backbone with no head comes back as a feature extractor.
+) -> Any:
+    """Loads a model, in eval mode. A backbone with no head comes back as a feature extractor.
+
+    It is a `Net` of the zoo, unless the file has a graph that computes something else. Then it is
+    that graph, as `load_graph` gives it, but with logits in place of a softmax.
 
     Args:
         path: A TensorFlow checkpoint, a frozen graph, a `.pt` or `.safetensors` file,
@@ -85,28 +72,29 @@ def load(
         preprocessing: The pipeline behind `model.transform`, if not the file's.
         scope: Which net to take, if the file holds several.
         exclude: Scopes that get initial values. Every other variable must be in the file.
+        inputs: As in `load_graph`.
+        outputs: As in `load_graph`.
         **options: Those of `create_model`.
     """
     return load_weights(
-        open_weights(path), model_name, weights, preprocessing, scope, exclude, **options
+        open_weights(path),
+        model_name,
+        weights,
+        preprocessing,
+        scope,
+        exclude,
+        inputs,
+        outputs,
+        **options,
     )
 
 
-def load_as_set(settings: ModelSettings, **options: Any) -> Net:
-    """Loads the net that a command's flags describe."""
-    weights = open_weights(settings.ckpt or "").choosing(settings.weights)
-    return build_net(weights, config_as_set(weights, settings, **options))
-
-
-def config_as_set(
-    weights: Weights, s: ModelSettings, by_release: bool = True, **options: Any
-) -> ModelConfig:
-    """`infer_config`, with what a command's flags say."""
-    given = {"image_size": s.image_size, "in_channels": 1 if s.use_grayscale else None, **options}
-    config = infer_config(weights, s.model_name, s.scope, s.preprocessing_name, given, by_release)
-    if s.scale_photos is not None:
-        config.preprocessing_options["scale_photos"] = s.scale_photos
-    return config
+def load_as_set(s: ModelSettings, **options: Any) -> Any:
+    """Loads the model that a command's flags describe."""
+    weights = open_weights(s.ckpt or "").choosing(s.weights)
+    return graph_as_set(weights, s, **options) or build_net(
+        weights, config_as_set(weights, s, **options)
+    )
 
 
 def load_weights(
@@ -116,172 +104,81 @@ def load_weights(
     preprocessing: str | None = None,
     scope: str | None = None,
     exclude: Scopes = None,
+    inputs: Names = None,
+    outputs: Names = None,
     **options: Any,
-) -> Net:
+) -> Any:
+    """`load`, from a file that is open."""
     source = source.choosing(weights)
+    about_the_zoo = {"model_name": model_name, "scope": scope, "exclude": exclude, **options}
+    about_the_zoo.pop("image_size", None)
+    if model := _as_graph(source, inputs, outputs, about_the_zoo):
+        set_preprocessing(model, preprocessing, options.get("image_size"))
+        return model
     config = infer_config(source, model_name, scope, preprocessing, options)
     return build_net(source, config, exclude)
 
 
-def build_net(source: Weights, config: ModelConfig, exclude: Scopes = None) -> Net:
-    """Builds the net of `config`, and fills it from `source`."""
-    asked = {"num_classes", "final_endpoint"} & config.options.keys() or exclude
-    options = config.options | ({} if asked else config.ending)
-    model = unfilled_model(config.net, config.preprocessing, options, config.preprocessing_options)
-    variables = variables_of(model)
-    if excluded := in_scopes(variables, exclude, f"{model.scope}/", "exclude"):
-        model.reset_parameters()
-    matching = match(without(variables, excluded), source, config.prefix)
-    matching.fill(
-        model.name,
-        "Check the net's options. final_endpoint stops before layers that the file lacks, and "
-        "exclude leaves scopes at their initial values.",
-    )
-    model.global_step = source.global_step
-    model.held_out = source.metadata.held_out if source.metadata else None
-    if not any(v.path.startswith(ZOO[model.name].classifier) for v in excluded):
-        _name_classes(model, source.metadata)
-    log.info("Loaded %s from %s", summary(model), source.title)
-    if config.ending and not asked:
-        log.warning(
-            "The file has no head, so this gives the features at %s", model.end_point_names[-1]
-        )
-    report_left_over(matching, config.prefix)
-    log.info("%s", config.assumptions)
-    return model.eval()
-
-
-def report_left_over(matching: Matching, prefix: str, but: Sequence[str] = ()) -> None:
-    known = tuple(prefix + scope for scope in ("mean_rgb", *but))
-    left = [name for name in matching.unused() if "/" in name and not name.startswith(known)]
-    if isinstance(matching.source.arrays, FrozenGraph):  # Its shapes and axes are constants too.
-        left = [name for name in left if name.endswith(("weights", "kernel", "biases", "bias"))]
-    scopes = (re.match(f"({re.escape(prefix)})?[^/]*", name)[0] for name in left)  # type: ignore[index]
-    if left:
-        log.info(
-            "Left in the file: %d variables under %s", len(left), listing(dict.fromkeys(scopes))
-        )
-
-
-def _name_classes(model: Net, metadata: Metadata | None) -> None:
-    if metadata and model.num_classes:
-        if len(metadata.labels or ()) == model.num_classes:
-            model.labels, model.earlier_labels = metadata.labels, list(metadata.labels or ())
-        if len(metadata.label_ids or ()) == model.num_classes:
-            model.label_ids = metadata.label_ids
-
-
-def summary(model: Net) -> str:
-    return f"{model.name} with {model.num_classes or 'no'} classes"
-
-
-def unfilled_model(
-    name: str,
-    preprocessing: str | None,
-    options: dict[str, Any],
-    preprocessing_options: dict[str, Any] | None = None,
-) -> Net:
-    """Builds a net with its transform, and leaves its weights unset."""
-    model = Net(name, **options)
-    if model.outgrows_its_head and not options.keys() & {"global_pool", "spatial_squeeze"}:
-        log.info(
-            "At %d pixels slim's last pool leaves a map, so global_pool is on", model.image_size
-        )
-        model = Net(name, **options, global_pool=True)
-    preprocessing = preprocessing or default_preprocessing(name, model.in_channels)
-    size, channels = model.image_size, model.in_channels
-    if preprocessing == CUSTOM:
-        model.transform = UnknownPreprocessing(size, channels)
-    else:
-        model.transform = Preprocessing(
-            preprocessing, size, channels, **preprocessing_options or {}
-        )
+def graph_as_set(source: Weights, s: ModelSettings, **options: Any) -> ImportedNet | None:
+    """The file's graph as a module, unless a net of the zoo is asked for or computes the same."""
+    about_the_zoo = {"model_name": s.model_name, "scope": s.scope, **options}
+    if model := _as_graph(source, s.inputs, s.outputs, about_the_zoo):
+        set_preprocessing(model, s.preprocessing_name, s.image_size)
     return model
 
 
-def default_preprocessing(name: str, channels: int) -> str:
-    """slim's pipeline for a net, except that vgg's has no meaning without three colours."""
-    usual = ZOO[name].preprocessing
-    return "inception" if usual == "vgg" and channels != 3 else usual
-
-
-def infer_config(
-    source: Weights,
-    model_name: str | None,
-    scope: str | None,
-    preprocessing: str | None,
-    given: dict[str, Any],
-    by_release: bool = True,
-) -> ModelConfig:
-    """Works out which net a file fits.
-
-    What the variables do not show comes from `given`, else the file's metadata, else the release
-    that it is, else slim's default.
-    """
-    metadata = source.metadata or Metadata()
-    _check_metadata(metadata, source.title)
-    name = model_name or metadata.net
-    found = recognise(source, name and canonical_name(name), scope)
-    options = {**found.options, **(metadata.options if metadata.net == found.net else {})}
-    given = {
-        key: value for key, value in given.items() if value is not None or key == "num_classes"
-    }
-    if custom := [key for key, value in (options | given).items() if value == CUSTOM]:
-        raise CheckpointError(
-            f"{source.title} was made with a custom {custom[0]}. Pass it to torchslim.load."
-        )
-    release = trained_with(found.net, options.get("num_classes"), source.arrays.path)
-    release_preprocessing, release_size = release if by_release else (None, None)
-    size, size_origin = _first_known(
-        (given.get("image_size"), "as asked"),
-        (metadata.image_size, "stored with the weights"),
-        (found.options.get("image_size"), "judging by the variables' shapes"),
-        (release_size, "the release's"),
-        (ZOO[found.net].image_size, "slim's default"),
-    )
-    channels = (options | given).get("in_channels", ZOO[found.net].in_channels)
-    preprocessing, origin = _first_known(
-        (preprocessing, "as asked"),
-        (metadata.preprocessing, "stored with the weights"),
-        (release_preprocessing, "the release's"),
-        (default_preprocessing(found.net, channels), "slim's default"),
-    )
-    preprocessing = preprocessing if preprocessing == CUSTOM else pipeline_name(preprocessing)
-    preprocessing_options = dict(metadata.preprocessing_options)
-    if (
-        not source.metadata
-        and preprocessing == "vgg"
-        and size < 224
-        and is_from_a_run(source.arrays.path)
-    ):
-        preprocessing_options["scale_photos"] = False  # slim's trainer cut patches at this size.
-    if size != options.get("image_size", ZOO[found.net].image_size):
-        if kernel := Net(found.net, **options).aux_kernel_size:
-            options["aux_kernel_size"] = kernel  # The file's, whatever size the images now have.
-        options["image_size"] = size
-    assumptions = f"Preprocessing: {preprocessing} ({origin}) at {size} pixels ({size_origin})"
-    return ModelConfig(
-        found.net,
-        found.prefix,
-        options | given,
-        found.ending,
-        preprocessing,
-        assumptions,
-        preprocessing_options,
-    )
-
-
-def _check_metadata(metadata: Metadata, title: str) -> None:
+def _as_graph(
+    source: Weights, inputs: Names, outputs: Names, about_the_zoo: dict[str, Any]
+) -> ImportedNet | None:
+    asked = [
+        name for name, value in about_the_zoo.items() if value is not None or name == "num_classes"
+    ]
+    if is_imported(source):
+        if asked:
+            raise UsageError(f"{source.title} is an imported graph, which has no {asked[0]}.")
+        return rebuilt(source)
+    if (inputs or outputs) and source.graph_file is None:
+        raise CheckpointError(f"{source.title} has no graph. Put its .meta file beside it.")
+    if inputs or outputs:
+        return import_graph(source, inputs, outputs, as_logits=True)
+    if source.graph_file is None or asked or (source.metadata and source.metadata.net):
+        return None
+    if _is_slims_run(source):
+        return None
+    with showing_notices(False):
+        try:
+            config = infer_config(source, None, None, None, {})
+            net = build_net(source, config)
+        except TorchslimError:
+            net = None
     try:
-        if metadata.net:
-            net = canonical_name(metadata.net)
-            check_options(net, metadata.options)
-            check_options(net, {"image_size": metadata.image_size})
-        if metadata.preprocessing not in (None, CUSTOM):
-            pipeline_name(metadata.preprocessing or "")
-    except UsageError as error:
-        raise CheckpointError(f"The metadata of {title} is wrong. {error}") from None
+        model = import_graph(source, None, None, as_logits=True)
+    except CheckpointError as error:
+        # A training graph need not show where inference runs, but its variables are a whole net.
+        if net is None or not net.num_classes or source.graph_file.suffix != ".meta":
+            raise
+        log.warning("Going by the variables' names, unchecked. %s", error)
+        return None
+    return None if net and _computes_the_same(net, model) else model
 
 
-def _first_known(*candidates: tuple[Any, str]) -> tuple[Any, str]:
-    return next(candidate for candidate in candidates if candidate[0])
+def _is_slims_run(source: Weights) -> bool:
+    """Whether slim's own trainer wrote the graph, for one of the zoo's nets."""
+    assert source.graph_file is not None
+    is_candidate = source.graph_file.suffix == ".meta" and is_from_a_run(source.arrays.path)
+    if not (is_candidate and find_anchors(source.variable_names())):
+        return False
+    return b"prefetch_queue/" in read_whole(source.graph_file, CheckpointError, LARGEST_MESSAGE)
+
+
+@torch.no_grad()
+def _computes_the_same(net: Net, model: ImportedNet) -> bool:
+    if len(model.input_shapes) > 1 or len(model.results) > 1:
+        return False
+    (images,) = model.sample_inputs(1, net.image_size)
+    try:
+        return images.shape[1:] == net.transform.shape and agree(
+            net(images).flatten(1), model(images).flatten(1)
+        )
+    except (RuntimeError, IndexError, UsageError):
+        return False

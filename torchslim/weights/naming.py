@@ -103,7 +103,8 @@ class Variable:
     def as_in_state_dict(self) -> "Variable":
         """The same tensor under PyTorch's name and layout, to be filled from a state dict."""
         layout = TensorLayout.of("", "", tuple(self.tensor.shape))
-        return replace(self, leaves=(self.key.rpartition(".")[2],), layout=layout)
+        path, slash, leaf = self.key.replace(".", "/").rpartition("/")
+        return replace(self, path=path + slash, leaves=(leaf,), layout=layout)
 
     def read(self) -> np.ndarray:
         return self.layout.to_tensorflow(self.tensor)
@@ -115,10 +116,13 @@ class Variable:
             target.copy_(self.layout.from_tensorflow(array).reshape(target.shape))
 
 
-def variables_of(module: nn.Module, flatten: Mapping[str, int] | None = None) -> list[Variable]:
+def variables_of(
+    module: nn.Module, flatten: Mapping[str, int] | None = None, as_restored: bool = True
+) -> list[Variable]:
     """Lists a module's variables.
 
-    `flatten` gives the channel count for each layer that reads a channel-first flatten.
+    `flatten` gives the channel count for each layer that reads a channel-first flatten. With
+    `as_restored`, a tensor that came from a TensorFlow file has the name that it had there.
     """
     found = []
     for key, tensor in module.state_dict(keep_vars=True).items():
@@ -132,6 +136,9 @@ def variables_of(module: nn.Module, flatten: Mapping[str, int] | None = None) ->
             layout = TensorLayout.after_flatten(shape, (flatten or {})[layer_name])
         path = layer_name.replace(".", "/") + "/" if layer_name else ""
         leaves = LEAVES.get(kind, {}).get(attribute, (attribute,))
+        if as_restored and (own_name := getattr(layer, "tensorflow_names", {}).get(attribute)):
+            scope, slash, leaf = own_name.rpartition("/")
+            path, leaves = scope + slash, (leaf,)
         found.append(Variable(key, path, leaves, tensor, layout))
     return found
 
@@ -141,7 +148,7 @@ def kind_of(layer: nn.Module) -> str:
     if isinstance(layer, SeparableConv2d):
         return "separable"
     if isinstance(layer, nn.Conv2d) and getattr(
-        layer, "depthwise", layer.groups == layer.in_channels > 1
+        layer, "is_depthwise", layer.groups == layer.in_channels > 1
     ):
         return "depthwise"
     return "kernel" if isinstance(layer, _KERNELS) else "norm" if isinstance(layer, _NORMS) else ""

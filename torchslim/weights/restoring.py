@@ -2,11 +2,14 @@
 
 import logging
 from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 from torch import nn
 
 from torchslim.errors import CheckpointError, listing
 from torchslim.io.files import PathLike
+from torchslim.nets.model import Model
+from torchslim.nets.net import Net
 from torchslim.weights.filling import Scopes, in_scopes, match, without
 from torchslim.weights.flatten import find_flattens
 from torchslim.weights.naming import Variable, variables_of
@@ -46,9 +49,11 @@ def restore(
         flatten = find_flattens(
             inner, input_shape or (source.metadata.input_shape if source.metadata else None)
         )
-    variables = variables_of(inner, flatten)
+    variables = variables_of(inner, flatten, as_restored=isinstance(inner, Model))
     top = f"{(scope or getattr(inner, 'scope', '')).strip('/')}/".lstrip("/")
     variables = without(variables, in_scopes(variables, exclude, top, "exclude"))
+    if rename is None and scope is None and not source.is_state_dict:
+        rename = _scopes_of_backbones(inner, source)
     renamed = _renamer(rename)
     if source.is_state_dict:
         variables = [variable.as_in_state_dict() for variable in variables]
@@ -57,14 +62,27 @@ def restore(
     matching = match(variables, source, lambda name: top + renamed(name))
     # slim's batch norm has no gamma by default, which is the same as a gamma of one.
     found_layers = {variable.path for variable, _ in matching.found}
-    gammas = {v.key for v in variables_of(inner) if v.leaves == ("gamma",)}
+    gammas = {v.key for v in variables_of(inner, as_restored=False) if v.leaves == ("gamma",)}
     unit = [v for v, _ in matching.missing if v.key in gammas and v.path in found_layers]
     matching.missing = [pair for pair in matching.missing if without(pair[:1], unit)]
     matching.fill(type(inner).__name__, "Adjust scope, rename or exclude, or the module's layers.")
+    for variable, name in (
+        () if source.is_state_dict or isinstance(inner, Model) else matching.found
+    ):
+        layer_name, _, attribute = variable.key.rpartition(".")
+        layer: Any = inner.get_submodule(layer_name)  # It is saved under that name again.
+        layer.tensorflow_names = getattr(layer, "tensorflow_names", {}) | {attribute: name}
     for variable in unit:
         nn.init.ones_(variable.tensor)
     log.info("Restored %d variables from %s", len(matching.found), source.title)
     return module
+
+
+def _scopes_of_backbones(module: nn.Module, source: Weights) -> dict[str, str]:
+    """Maps each net of the zoo inside a module to its own scope, if the file has that."""
+    tops = {name.partition("/")[0] for name in source.variable_names()}
+    nets = ((path, each) for path, each in module.named_modules() if isinstance(each, Net) and path)
+    return {path: net.scope for path, net in nets if net.scope in tops}
 
 
 def _renamer(rename: Rename) -> Callable[[str], str]:

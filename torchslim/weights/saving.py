@@ -9,8 +9,12 @@ import torch
 from torch import nn
 
 from torchslim.errors import UsageError
+from torchslim.graphs import source_code
+from torchslim.graphs.freezing import frozen
+from torchslim.graphs.graph import STRING
+from torchslim.graphs.net import ImportedNet, zeros_for
 from torchslim.io import archive, state_file
-from torchslim.io.files import PathLike, local_path
+from torchslim.io.files import PathLike, atomic_write, local_path
 from torchslim.io.locate import prefix_of
 from torchslim.io.writing import write_bundle
 from torchslim.nets.net import AUX, Net, initialise
@@ -22,12 +26,13 @@ from torchslim.weights.describing import (
 )
 from torchslim.weights.flatten import find_flattens
 from torchslim.weights.naming import Variable, variables_of
-from torchslim.weights.source import STATE_SUFFIXES
+from torchslim.weights.source import AVERAGE, STATE_SUFFIXES
 from torchslim.weights.state_files import write_state_file
 
 log = logging.getLogger(__name__)
 
-_OTHER_FORMATS = ".pb", ".onnx", ".tflite", ".h5", ".keras", ".npz", ".npy", *archive.SUFFIXES
+GRAPH_SUFFIXES = ".pb", ".py"  # Only an imported graph is saved as these.
+_OTHER_FORMATS = ".onnx", ".tflite", ".h5", ".keras", ".npz", ".npy", *archive.SUFFIXES
 
 
 def save(
@@ -42,7 +47,8 @@ def save(
 
     Args:
         model: A net of the zoo, or any module.
-        path: A prefix such as `out/model.ckpt`, a folder, or a state dict's file.
+        path: A prefix such as `out/model.ckpt`, a folder, or a state dict's file. An imported
+            graph also goes to a frozen `.pb`, or to a `.py` with a `.pt` of its weights beside it.
         global_step: The step to store, if not the model's own.
         input_shape: As in `restore`.
         flatten: As in `restore`.
@@ -50,7 +56,12 @@ def save(
     Returns:
         The path to load it from.
     """
-    model, target = unwrapped(model), destination(path)
+    model = unwrapped(model)
+    target = destination(path, isinstance(model, ImportedNet))
+    if isinstance(model, ImportedNet):
+        model.arrays()  # Refuses one whose layers were replaced.
+        if target.suffix.lower() in GRAPH_SUFFIXES:
+            return _save_graph(model, target)
     if isinstance(model, Net):
         model = following_its_head(model)
         require_loadable(model)
@@ -70,17 +81,36 @@ def save(
     gammas = (variable.tensor for variable in variables if variable.leaves == ("gamma",))
     if metadata.options.get("batch_norm_scale") and any((gamma != 1).any() for gamma in gammas):
         log.warning("This net has gammas: build slim's graph with batch_norm_scale=True")
-    write_bundle(target, model_arrays(model, variables, metadata.global_step), metadata.to_json())
+    arrays = model_arrays(model, variables, metadata.global_step)
+    if isinstance(model, ImportedNet):
+        arrays = iter(_with_the_graphs_others(model, dict(arrays)).items())
+    write_bundle(target, arrays, metadata.to_json())
     state_file.announce(target)
     return target
 
 
-def destination(path: PathLike) -> Path:
+def _save_graph(model: ImportedNet, target: Path) -> Path:
+    """Writes a frozen graph, or PyTorch source with its state dict beside it."""
+    if target.suffix.lower() == ".py":
+        with atomic_write(target.with_suffix(".pt")) as file:
+            torch.save(source_code.state_of(model), file)
+    with atomic_write(target) as file:
+        file.write(
+            frozen(model)
+            if target.suffix.lower() == ".pb"
+            else source_code.source_of(model).encode()
+        )
+    return target
+
+
+def destination(path: PathLike, of_a_graph: bool = False) -> Path:
     """The path that `save` writes to. A folder means `model.ckpt` in it."""
     target = local_path(path)
     if target.is_dir() or str(path).endswith(("/", "\\")):
         return target / "model.ckpt"
-    if target.name.lower().endswith(_OTHER_FORMATS):
+    if of_a_graph and target.suffix.lower() in GRAPH_SUFFIXES:
+        return target
+    if target.name.lower().endswith((*_OTHER_FORMATS, *GRAPH_SUFFIXES)):
         raise UsageError(
             f"Cannot save as {target.name}. End it in .ckpt, .pt or .safetensors, "
             "or see `torchslim export`."
@@ -109,6 +139,23 @@ def model_arrays(
             array = array.astype(np.float32, copy=False)
         yield top_scope(model) + variable.name, array
     yield "global_step", np.array(global_step, np.int64)
+
+
+def _with_the_graphs_others(
+    model: ImportedNet, own: dict[str, np.ndarray]
+) -> dict[str, np.ndarray]:
+    """Adds every other variable that the graph's saver restores: as it was read, else as zeros."""
+    graph, _ = model.as_graph()
+    others = {
+        graph.key_of(node.name): zeros_for(node)
+        for node in graph.variables
+        if node.get("dtype") != STRING
+    }
+    others |= model.other_variables
+    if "global_step" in others:  # In the graph's own type.
+        own["global_step"] = own["global_step"].astype(others["global_step"].dtype)
+    # What the model was read from, if that was a moving average, must not outrank it now.
+    return others | own | {name + AVERAGE: own[name] for name in own if name + AVERAGE in others}
 
 
 def _absent_aux_head(model: Net) -> list[Variable]:

@@ -11,6 +11,7 @@ from torchslim.io import Checkpoint, read_checkpoint
 from torchslim.io.checkpoint import ArrayCheckpoint
 from torchslim.io.files import PathLike, local_path, reading
 from torchslim.io.frozen import FrozenGraph
+from torchslim.io.locate import KERAS_SUFFIXES, SAVED_MODELS, graph_file_of
 from torchslim.io.metadata_file import decode, read_metadata
 from torchslim.io.v2 import V2Checkpoint
 from torchslim.weights.metadata import Metadata
@@ -35,6 +36,7 @@ class Weights:
     is_state_dict: bool = False  # Then names end as PyTorch's do, and layouts are PyTorch's.
     imported: bool = False  # Whether another library wrote it.
     averaged: bool = False  # Whether a variable is read from its moving average, if it has one.
+    graph_file: Path | None = None  # The file that holds the graph of these weights, if one does.
 
     @property
     def has_averages(self) -> bool:
@@ -104,6 +106,9 @@ def _open(given: PathLike) -> Weights:
     path = local_path(given)
     if path.suffix.lower() in STATE_SUFFIXES:
         return _open_state_file(path, str(given))
+    if graph_file := _graph_with_no_checkpoint(path):
+        return Weights(str(path), ArrayCheckpoint(path, "graph", {}), graph_file=graph_file)
+    given = path.parent if path.name in SAVED_MODELS else given
     arrays, metadata = read_checkpoint(given), None
     if isinstance(arrays, V2Checkpoint):
         content = read_metadata(arrays.path, arrays.fingerprint, arrays.metadata_text)
@@ -111,7 +116,21 @@ def _open(given: PathLike) -> Weights:
     elif isinstance(arrays, FrozenGraph):
         content = decode(arrays.metadata_text, path) if arrays.metadata_text else None
         metadata = Metadata.from_json(content or {"image_size": arrays.image_size}, path)
-    return Weights(str(arrays.path), arrays, metadata)
+    graph_file = path if isinstance(arrays, FrozenGraph) else graph_file_of(arrays.path)
+    return Weights(str(arrays.path), arrays, metadata, graph_file=graph_file)
+
+
+def _graph_with_no_checkpoint(path: Path) -> Path | None:
+    """A Keras file, or the graph of a SavedModel that holds its weights as constants."""
+    if path.suffix.lower() in KERAS_SUFFIXES and path.is_file():
+        return path
+    folder = path.parent if path.name in SAVED_MODELS else path
+    has_variables = any(folder.glob("variables/*"))
+    return (
+        None
+        if has_variables
+        else next(filter(Path.is_file, map(folder.joinpath, SAVED_MODELS)), None)
+    )
 
 
 def _open_state_file(path: Path, title: str) -> Weights:

@@ -112,7 +112,8 @@ def _split_column(
         if (column := table.column(name)) is not None:
             return column, meanings
     label = table.column(*([hints.label_key] if hints.label_key else _LABEL_HEADINGS))
-    candidates = [n for n in others if n != label and (len(others) > 1 or not hints.labelled)]
+    is_spare = len(others) > 1 or not hints.labelled or table.column(*_SPLIT_HEADINGS[:1]) in others
+    candidates = [n for n in others if n != label and is_spare]
     for column in candidates:
         values = {cell_at(row, column).lower() for _, row in table.rows}
         if values <= set(WORDS) or (

@@ -123,7 +123,9 @@ def _label_reader(table: TextTable, columns: Columns) -> Callable[[Row], Any]:
         if text in missing:
             raise ValueError(f"has no label, unless a labels.txt beside it lists {text} as a class")
         if re.fullmatch(r"-\d+([.,]\d*)?|\d+[.,]\d*[1-9]\d*", text):
-            raise ValueError("has a label that is neither a class id nor a name")
+            raise ValueError(
+                "has a label that is neither a class id nor a name (write a class as a word)"
+            )
         whole = _WHOLE_NUMBER.fullmatch(text)
         return int(whole[1]) if whole and int(whole[1]) < limits.CLASSES else text
 

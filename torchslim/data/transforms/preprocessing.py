@@ -1,4 +1,4 @@
-"""slim's four preprocessing pipelines, and torchvision's for the weights that come from there.
+"""slim's four preprocessing pipelines, torchvision's, and plain ranges for imported graphs.
 
 Their results do not depend on the number of threads, and so not on the number of loader workers.
 """
@@ -27,7 +27,13 @@ _RANGES = {
     "cifarnet": "about -3 to 3: each image scaled to mean 0 and variance 1",
     "lenet": "-1 to 1: (pixel - 128) / 128",
     "torchvision": "-2.12 to 2.64: (pixel / 255 - (0.485, 0.456, 0.406)) / (0.229, 0.224, 0.225)",
+    "0_to_1": "0 to 1: pixel / 255",
+    "0_to_255": "0 to 255: the pixel itself",
+    "minus1_to_1": "-1 to 1: pixel / 127.5 - 1",
 }
+PIXELS = "0_to_255"
+# The pipelines that resize the whole image, and what black and white become in each.
+PLAIN_RANGES = {"0_to_1": (0, 1), PIXELS: (0, 255), "minus1_to_1": (-1, 1)}
 PIPELINES = tuple(_RANGES)
 VGG_MEANS = np.array([123.68, 116.78, 103.94], np.float32)[:, None, None]
 IMAGENET_MEANS = np.array([0.485, 0.456, 0.406])[:, None, None]
@@ -110,7 +116,7 @@ class Preprocessing:
         planes = self._planes(to_pixels(image, self.pixel_range, self.as_tensorflow))
         if self.training and rng is None:
             rng = np.random.default_rng(int(torch.randint(1 << 62, ())))
-        pipeline = getattr(self, f"_{self.name}")
+        pipeline = self._plain if self.name in PLAIN_RANGES else getattr(self, f"_{self.name}")
         planes = pipeline(planes, rng if self.training else None, boxes)
         result = torch.from_numpy(np.ascontiguousarray(planes, np.float32))
         if (calls := _CALLS.get()) is not None:
@@ -125,7 +131,8 @@ class Preprocessing:
             keep = crops.square(rows, columns, self.size, rng)
             return Crop(crops.whole(height, width), (rows, columns), keep, _flips(rng))
         if rng is None:
-            region = crops.central_fraction(height, width, 0.875)
+            share = 1 if self.name in PLAIN_RANGES else 0.875
+            region = crops.central_fraction(height, width, share)
         else:
             region = crops.distorted_box(height, width, rng, boxes if self.use_boxes else None)
         size = self.size, self.size
@@ -175,6 +182,10 @@ class Preprocessing:
             planes = adjust(planes, rng.uniform(low, high))
         return self._greyed(planes.clip(0, 1)) * 2 - 1
 
+    def _plain(self, planes: np.ndarray, rng: Rng, boxes: Boxes) -> np.ndarray:
+        black, white = PLAIN_RANGES[self.name]
+        return self._greyed(self._cropped(planes, rng, boxes)) * ((white - black) / 255) + black
+
     def _vgg(self, planes: np.ndarray, rng: Rng, boxes: Boxes) -> np.ndarray:
         return self._cropped(planes, rng, boxes) - VGG_MEANS
 
@@ -220,7 +231,7 @@ class Preprocessing:
 
 @dataclass(frozen=True)
 class UnknownPreprocessing:
-    """Stands for the transform of a model that was trained through code of its owner's."""
+    """Stands for the transform of a model whose file does not say how its images are prepared."""
 
     size: int
     channels: int = 3
@@ -232,8 +243,9 @@ class UnknownPreprocessing:
 
     def __call__(self, *_: Any) -> torch.Tensor:
         raise UsageError(
-            "This model was trained on images that your own code prepared. Prepare them the same "
-            "way, or name a pipeline that does: --preprocessing_name, or preprocessing= in load."
+            "The model's file does not say how its images are prepared. Pass --preprocessing_name "
+            f"(preprocessing= in load), one of {', '.join(PIPELINES)}; or prepare them in "
+            "your own code."
         )
 
 

@@ -1,0 +1,217 @@
+"""Graphs as TensorFlow's own APIs write them, and what importing makes of them."""
+
+import random
+import runpy
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from goldens import difference
+from makers import attempt, mobilenet, run
+from torch import nn
+
+import torchslim
+
+tf = pytest.importorskip("tensorflow")
+tf1 = tf.compat.v1
+
+IMAGES = torch.rand(3, 3, 8, 8, generator=torch.Generator().manual_seed(0))
+NHWC = IMAGES.permute(0, 2, 3, 1).numpy()
+
+
+def weights(*shape):
+    return np.random.normal(size=shape).astype(np.float32)
+
+
+def conv(x, name="conv"):
+    return tf.nn.conv2d(x, weights(3, 3, 3, 3), 1, "SAME", name=name)
+
+
+def frozen(build, path="graph.pb"):
+    with tf.Graph().as_default() as graph:
+        build(tf1.placeholder(tf.float32, [None, 8, 8, 3], "image"))
+    Path(path).write_bytes(graph.as_graph_def().SerializeToString())
+    return path
+
+
+def kinds(model):
+    return [type(layer).__name__ for layer in model.modules()]
+
+
+def keras_model(keras):
+    layers = keras.layers
+    stack = [
+        layers.Conv2D(5, 3, strides=2, padding="same"),
+        layers.BatchNormalization(moving_mean_initializer="normal"),
+        layers.ReLU(),
+    ]
+    stack += [
+        layers.SeparableConv2D(6, 3),
+        layers.Flatten(),
+        layers.Dropout(0.25),
+        layers.Dense(4, "softmax"),
+    ]
+    return keras.Sequential([keras.Input((8, 8, 3)), *stack])
+
+
+@pytest.mark.parametrize(
+    ("package", "path"),
+    [
+        ("keras", "m.keras"),
+        ("keras", "m.h5"),
+        ("tf_keras", "m.h5"),
+        ("tf_keras", "saved"),
+        ("keras", "saved"),
+    ],
+)
+def test_keras_models(package, path):
+    source = keras_model(pytest.importorskip(package))
+    source.export(path) if (package, path) == ("keras", "saved") else source.save(path)
+    model = torchslim.load_graph(path)
+    assert difference(model(IMAGES).detach(), np.asarray(source(NHWC))) < 1e-5
+    assert {"Conv2d", "BatchNorm", "Linear"} <= {*kinds(model)}
+    assert [each.p for each in model.modules() if isinstance(each, nn.Dropout)] == [0.25] * (
+        path != "saved"
+    )
+    assert torchslim.load(path).num_classes == 4
+    if path == "saved":
+        with torch.no_grad():
+            for parameter in model.parameters():
+                parameter.mul_(1.5)
+        torchslim.save(model, "saved/variables/variables")
+        (answer,) = (
+            tf.saved_model.load(path).signatures["serving_default"](tf.constant(NHWC)).values()
+        )
+        assert difference(model(IMAGES).detach(), answer.numpy()) < 1e-5
+
+
+def test_a_keras_lambda_is_not_run():
+    keras = pytest.importorskip("tf_keras")
+    keras.Sequential([keras.Input((8, 8, 3)), keras.layers.Lambda(lambda x: x + 1)]).save("m.h5")
+    with pytest.raises(torchslim.CheckpointError, match=r"Lambda.*run code"):
+        torchslim.load_graph("m.h5")
+
+
+def test_a_training_graph_with_a_queue_gives_its_logits_with_moving_statistics():
+    with tf.Graph().as_default(), tf1.Session() as session:
+        queue = tf1.FIFOQueue(2, [tf.float32, tf.int32], [[3, 8, 8, 3], [3]])
+        images, labels = queue.dequeue()
+        with tf1.variable_scope("norm"):
+            gamma, beta = (tf1.get_variable(name, [3]) for name in ("gamma", "beta"))
+            mean = tf1.get_variable("moving_mean", [3], trainable=False)
+            variance = tf1.get_variable("moving_variance", initializer=[1.0, 2, 3], trainable=False)
+        kernel = tf1.get_variable("dense/kernel", [192, 4])
+
+        def net(*statistics):
+            x = tf1.nn.fused_batch_norm(
+                images, gamma, beta, *statistics, is_training=not statistics
+            )[0]
+            return tf.matmul(tf.reshape(x, [3, 192]), kernel)
+
+        loss = tf.nn.sparse_softmax_cross_entropy_with_logits(labels, tf.nn.dropout(net(), 0.2))
+        tf1.train.AdamOptimizer().minimize(loss)
+        session.run(tf1.global_variables_initializer())
+        tf1.train.Saver().save(session, "./model.ckpt")
+        tf1.train.export_meta_graph("model.ckpt.meta")
+        expected = session.run(net(mean, variance), {images: NHWC})
+    model = torchslim.load_graph("model.ckpt")
+    assert difference(model(IMAGES[:2]).detach(), expected[:2]) < 1e-5
+    assert dict(model.named_buffers()).keys() == {"norm.running_mean", "norm.running_var"}
+    assert not torch.equal(model.train()(IMAGES), model(IMAGES))
+    assert (
+        torchslim.io.read_checkpoint(torchslim.save(model, "out/m.ckpt")).keys()
+        >= torchslim.io.read_checkpoint("model.ckpt").keys()
+    )
+
+
+def test_a_decoding_prefix_is_cut_off():
+    def build(_):
+        pixels = tf.cast(tf.io.decode_jpeg(tf1.placeholder(tf.string, []), 3), tf.float32)
+        resized = tf1.image.resize_bilinear(tf.expand_dims(pixels, 0), [8, 8])
+        tf.nn.softmax(tf.matmul(tf.reshape(resized / 255, [1, 192]), weights(192, 4)))
+
+    model = torchslim.load(frozen(build))
+    assert model.transform.name == "0_to_255" and model(IMAGES).shape == (3, 4)
+    assert torchslim.verify("graph.pb").first_failure is None
+
+
+def test_what_cannot_be_imported_names_the_operation_and_where_to_cut():
+    def build(x):
+        scores = tf.reshape(conv(x), [-1], name="scores")
+        tf.image.non_max_suppression(tf.reshape(conv(x, "other"), [-1, 4], name="boxes"), scores, 5)
+
+    with pytest.raises(
+        torchslim.CheckpointError, match=r"NonMaxSuppression.*--outputs are boxes.*scores"
+    ):
+        torchslim.load_graph(frozen(build))
+    assert "NonMaxSuppression" in run("inspect graph.pb")
+    assert torchslim.load_graph("graph.pb", outputs="boxes,scores")(IMAGES).keys() == {
+        "boxes",
+        "scores",
+    }
+    assert "boxes" in attempt("convert graph.pb m.pt --outputs boxs").err
+
+
+def test_no_operation_touches_a_file():
+    def build(x):
+        with tf.control_dependencies([tf.io.write_file("written", "text")]):
+            tf.identity(conv(x))
+
+    assert torchslim.verify(frozen(build)).first_failure is None
+    assert not Path("written").exists()
+
+
+def test_names_stay_text_in_source():
+    graph = tf1.GraphDef.FromString(Path(frozen(lambda x: [conv(x), conv(x, "b")])).read_bytes())
+    odd = "a'); import os; os.mkdir('made') #\n/class/\"\"\""
+    for node in graph.node:
+        node.name = node.name.replace("conv", odd)
+        node.input[:] = [each.replace("conv", odd) for each in node.input]
+    Path("graph.pb").write_bytes(graph.SerializeToString())
+    run("convert graph.pb model.py")
+    assert runpy.run_path("model.py")["load"]()(IMAGES).keys() == {odd, "b"}
+    assert not Path("made").exists()
+
+
+def test_functions_that_call_themselves_are_refused():
+    graph = tf1.GraphDef(node=[{"name": "call", "op": "f"}])
+    graph.library.function.add(signature={"name": "f"}, node_def=[{"name": "again", "op": "f"}])
+    Path("graph.pb").write_bytes(graph.SerializeToString())
+    with pytest.raises(torchslim.CheckpointError, match="nested over"):
+        torchslim.load_graph("graph.pb")
+
+
+def test_a_damaged_graph_imports_or_gets_one_of_our_errors():
+    def build(x):
+        x = tf.nn.batch_normalization(conv(x), *(abs(weights(3)) for _ in range(4)), 1e-3)
+        x = tf.nn.max_pool2d(
+            tf.nn.dropout(tf.pad(x, [[0, 0], [1, 1], [1, 1], [0, 0]]), 0.5), 2, 2, "SAME"
+        )
+        tf.nn.softmax(tf.matmul(tf.reshape(x[:, :1], [-1, 15]), weights(15, 2)))
+
+    whole, rng, refused = Path(frozen(build)).read_bytes(), random.Random(0), 0
+    for _ in range(600):
+        data = bytearray(whole)
+        data[rng.randrange(len(data))] = rng.choice([0, 1, 2, 127, 255, rng.randrange(256)])
+        Path("graph.pb").write_bytes(data)
+        try:
+            torchslim.load_graph("graph.pb")
+        except torchslim.TorchslimError:
+            refused += 1
+    assert 100 < refused < 600
+
+
+def test_a_checkpoint_with_its_owners_head_gives_features_and_restores_under_any_attribute(caplog):
+    arrays = dict(torchslim.io.read_checkpoint(torchslim.save(source := mobilenet(7), "m.ckpt")))
+    arrays |= {"head/kernel": weights(256, 2), "head/bias": weights(2)}
+    torchslim.io.write_checkpoint("own.ckpt", arrays)
+    assert torchslim.load("own.ckpt").num_classes == 0 and "head/kernel" in caplog.text
+
+    module = nn.ModuleDict({"trunk": mobilenet(0), "head": nn.Linear(256, 2)})
+    torchslim.restore(module, "own.ckpt", flatten={})
+    assert torch.equal(module["trunk"].Conv2d_0.weight, source.Conv2d_0.weight)
+    back = torchslim.io.read_checkpoint(torchslim.save(module, "back.ckpt", flatten={}))
+    assert back.keys() <= arrays.keys() and np.array_equal(
+        back["head/kernel"], arrays["head/kernel"]
+    )

@@ -1,0 +1,1 @@
+"""Turns TensorFlow graphs into PyTorch modules, and back. Only Keras files need TensorFlow."""

@@ -1,0 +1,161 @@
+"""Finds a graph's outputs, and says where to cut one that cannot be imported whole."""
+
+import re
+from collections.abc import Callable, Iterable, Mapping
+
+from torchslim.errors import CheckpointError, UsageError, listing, suggestion
+from torchslim.graphs.graph import (
+    LAYER_OPS,
+    STRING,
+    Graph,
+    Node,
+    in_order,
+    node_name,
+    output_index,
+    tensor_name,
+)
+
+_MOST_OUTPUTS = 8
+_CROSS_ENTROPIES = "SoftmaxCrossEntropyWithLogits", "SparseSoftmaxCrossEntropyWithLogits"
+_TRAINING_SCOPE = re.compile(r"(^|/)(gradients|save|Initializer|report_uninitialized_\w+)(_\d+)?/")
+_NO_RESULT = re.compile(
+    r".*Summary|Assign.*|(Resource)?Apply.*|NoOp|Assert|Shape.*|Save.*|.*Switch"
+)
+
+
+def checked(graph: Graph, name: str, ports: Mapping[str, str]) -> str:
+    """The tensor that a user means by a name: a key of the signature, or a tensor's own."""
+    tensor = ports.get(name) or tensor_name(name)
+    if node_name(tensor) not in graph.nodes or not re.fullmatch(r"[^:^]+(:\d{1,4})?", tensor):
+        hint = suggestion(name, [*ports, *graph.nodes])
+        raise UsageError(f"The graph has no tensor {name!r}. {hint}")
+    return tensor
+
+
+def find_outputs(graph: Graph) -> dict[str, str]:
+    """The outputs by name: the signature's, else what feeds the loss, else the last tensors."""
+    if graph.outputs:
+        return graph.outputs
+    nodes = graph.nodes
+    learnt = downstream(nodes, lambda node: node.op in LAYER_OPS)
+    forward = [nodes[name] for name in learnt if not _TRAINING_SCOPE.search(name)]
+    read = {node_name(each) for node in forward for each in node.data_inputs}
+    last = [n.name for n in forward if n.name not in read and not _NO_RESULT.fullmatch(n.op)]
+    found = _feeding_a_loss(forward, nodes, learnt)
+    is_training = bool(found) or any(map(_is_update, nodes.values()))
+    found = found or ([] if is_training else last)
+    if len(found) == 1 or (not is_training and 1 < len(found) <= _MOST_OUTPUTS):
+        return {name: name for name in found}
+    layers = [node.name for node in forward if node.op in ("BiasAdd", "Softmax", *LAYER_OPS)]
+    if not (candidates := found or [*last, *layers[-3:]]):
+        raise CheckpointError("The graph has no convolution or dense layer. Name its --outputs.")
+    raise CheckpointError(
+        f"Which tensors are the graph's outputs? Name them with --outputs. The candidates are "
+        f"{with_shapes(nodes, dict.fromkeys(candidates))}."
+    )
+
+
+def _is_update(node: Node) -> bool:
+    return node.op.startswith(("Apply", "ResourceApply"))
+
+
+def _feeding_a_loss(
+    forward: Iterable[Node], nodes: Mapping[str, Node], learnt: Mapping[str, None]
+) -> list[str]:
+    logits, estimates = [], []
+    for node in forward:
+        if node.op in _CROSS_ENTROPIES:
+            tensor = node.inputs[0]
+            while (source := nodes[node_name(tensor)]).op == "Reshape" and _is_within(source, node):
+                tensor = source.inputs[0]
+            logits.append(tensor)
+        elif node.op in ("Sub", "SquaredDifference"):
+            sources = [nodes[node_name(each)].op for each in node.data_inputs]
+            if "Placeholder" in sources:
+                estimates += [each for each in node.data_inputs if node_name(each) in learnt]
+    main = [each for each in logits if "aux" not in each.lower()]
+    is_trained = any(map(_is_update, nodes.values()))
+    return list(dict.fromkeys(main or logits or (estimates if is_trained else ())))
+
+
+def _is_within(reshape: Node, loss: Node) -> bool:
+    """Whether a reshape is the loss function's own."""
+    return reshape.name.startswith(loss.name + "/") or "/concat" in f"/{reshape.inputs[1]}"
+
+
+def downstream(nodes: Mapping[str, Node], is_source: Callable[[Node], bool]) -> dict[str, None]:
+    """The names of the sources and of all that depends on one, in order."""
+    found: dict[str, None] = {}
+    for node in in_order(nodes, nodes):
+        if is_source(node) or any(node_name(each) in found for each in node.data_inputs):
+            found[node.name] = None
+    return found
+
+
+def with_shapes(nodes: Mapping[str, Node], tensors: Iterable[str]) -> str:
+    """Lists tensors, with their shapes where the file states them."""
+
+    def described(tensor: str) -> str:
+        node = nodes[node_name(tensor)]
+        stated = node.get("_output_shapes") or [node.get("shape")]
+        shape = stated[output_index(tensor)] if output_index(tensor) < len(stated) else None
+        sizes = ", ".join("?" if size < 0 else str(size) for size in shape or ())
+        return f"{tensor} ({node.op}{'' if shape is None else f', [{sizes}]'})"
+
+    return listing(map(described, tensors), 12)
+
+
+def refusal(nodes: Mapping[str, Node], reasons: Mapping[str, str]) -> CheckpointError:
+    """The error for the nodes in `reasons`, with the tensors at which the graph could be cut."""
+    blocked = downstream(nodes, lambda node: node.name in reasons)
+    learnt = downstream(nodes, lambda node: node.op in LAYER_OPS)
+    frontier = (each for name in blocked for each in nodes[name].data_inputs)
+    cuts = dict.fromkeys(
+        each
+        for each in frontier
+        if node_name(each) in learnt
+        and node_name(each) not in blocked
+        and not _is_sizes(nodes, each)
+    )
+    first_layer = next((nodes[name] for name in learnt), None)
+    cure = "Convert it with TensorFlow instead."
+    if cuts:
+        cure = f"The last tensors that could be --outputs are {with_shapes(nodes, cuts)}."
+    elif first_layer and node_name(first_layer.inputs[0]) in blocked:
+        cure = f"It comes before the first layer, so try --inputs={first_layer.inputs[0]}."
+    name = next(iter(reasons))
+    others = listing(
+        dict.fromkeys(nodes[each].op for each in reasons if nodes[each].op != nodes[name].op)
+    )
+    return CheckpointError(
+        f"Cannot import the {nodes[name].op} operation at {name}: {reasons[name]}"
+        f"{f' (nor {others})' if others else ''}. {cure}"
+    )
+
+
+def _is_sizes(nodes: Mapping[str, Node], tensor: str) -> bool:
+    node = nodes[node_name(tensor)]
+    return node.op == "Shape" or node.get("T") in (3, 9, STRING)  # Whole numbers, or text.
+
+
+def logits_of(nodes: Mapping[str, Node], tensor: str) -> str | None:
+    """The input of the softmax that gives `tensor`, if one does."""
+    for _ in range(16):
+        node = nodes[node_name(tensor)]
+        if node.op == "Softmax":
+            return node.inputs[0]
+        if node.op not in ("Identity", "IdentityN", "Reshape", "Squeeze"):
+            break
+        tensor = node.inputs[output_index(tensor)]
+    return None
+
+
+def feeds_a_softmax(graph: Graph, tensor: str) -> bool:
+    """Whether a tensor is logits, by a softmax or a cross-entropy that reads it."""
+    same = {tensor}
+    for node in in_order(graph.nodes, graph.nodes):
+        if same.intersection(node.inputs[:1]):
+            if node.op in ("Softmax", "LogSoftmax", *_CROSS_ENTROPIES):
+                return True
+            same |= {node.name} if node.op in ("Identity", "Reshape") else set()
+    return False

@@ -1,0 +1,441 @@
+"""Turns an inference graph into layers, and the steps that call them.
+
+Maps are NCHW from the input on, for as long as the operations allow. Any other tensor keeps
+TensorFlow's layout, and a step that permutes is added where the two meet.
+"""
+
+import keyword
+import math
+import operator
+import re
+from collections.abc import Collection
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import nn
+
+from torchslim import limits
+from torchslim.graphs import functional as fn
+from torchslim.graphs import layers
+from torchslim.graphs.endpoints import refusal
+from torchslim.graphs.graph import LAYER_OPS, STRING, Graph, Node, node_name, output_index
+from torchslim.graphs.inference import RATE, Inference
+from torchslim.graphs.operations import (
+    FUSED_BATCH_NORMS,
+    REDUCTIONS,
+    SEVERAL_OUTPUTS,
+    Unsupported,
+    has_function,
+    is_planar,
+    operation_of,
+    padding_of,
+    spatial,
+    torch_dtype,
+)
+from torchslim.graphs.patterns import BATCH_NORM, is_plain_layer, readers, with_layers
+
+_STATISTIC = re.compile(r"moving_|running_|(mean|var|variance|min|max)$|EMA|MovingAverage")
+_NCHW_AXIS = 0, 2, 3, 1  # Where each of NHWC's axes goes.
+
+
+@dataclass(frozen=True)
+class Ref:
+    """The result of an earlier step. The model's inputs come first."""
+
+    index: int
+
+
+class Step(NamedTuple):
+    """One call: of a function, or of the layer with this path."""
+
+    target: Any
+    arguments: tuple
+    name: str  # Of the node that it comes from.
+
+
+class Value(NamedTuple):
+    ref: Ref
+    is_nchw: bool  # Whether TensorFlow has this tensor as NHWC.
+
+
+def unsupported_in(inference: Inference) -> dict[str, str]:
+    """Why each node that cannot be imported cannot."""
+    own = "Const", "Placeholder", "Identity", "BatchNormWithGlobalNormalization"
+    reasons = {}
+    for node in inference.nodes.values():
+        if node.op == "Placeholder" and node.get("dtype") == STRING:
+            reasons[node.name] = "it takes text or encoded bytes"
+        elif not (has_function(node) or node.op in (*own, *LAYER_OPS, *FUSED_BATCH_NORMS)):
+            reasons[node.name] = "torchslim has no equivalent of it"
+    return reasons
+
+
+def has_planar_input(node: Node) -> bool:
+    shape = node.get("shape") or []
+    return len(shape) == 4 and 0 < shape[1] <= 4 and not 0 < shape[3] <= 4
+
+
+class Lowering:
+    """Builds `layers` and `steps`. `reserved` are names that no layer may take."""
+
+    def __init__(self, graph: Graph, inference: Inference, reserved: Collection[str]) -> None:
+        if reasons := unsupported_in(inference):
+            raise refusal(inference.nodes, reasons)
+        self.layers: dict[str, nn.Module] = {}
+        self.steps: list[Step] = []
+        self.held: dict[str, str] = {}  # From each constant that a layer holds to its key there.
+        self._graph, self._inference, self._reserved = graph, inference, reserved
+        self._nodes = with_layers(inference.nodes, inference.outputs)
+        self._uses = readers(self._nodes, inference.outputs)
+        self._values: dict[str, Value] = {}
+        self._converted: dict[tuple[Ref, Any], Ref] = {}
+        self.planar: set[str] = set()  # Tensors that the graph itself has channels first.
+        self._first_step, self._batch = len(inference.inputs), -1
+        for number, name in enumerate(inference.inputs):
+            self._add_input(inference.nodes[name], Ref(number))
+        for node in self._nodes.values():
+            try:
+                self._lower(node)
+            except Unsupported as error:
+                raise refusal(inference.nodes, {node.name: str(error)}) from None
+        self.outputs = [self._output(tensor) for tensor in inference.outputs]
+
+    def _add_input(self, node: Node, ref: Ref) -> None:
+        shape = node.get("shape")
+        self._batch = shape[0] if shape and len(shape) > 1 else self._batch
+        if has_planar_input(node):
+            self.planar.add(node.name)
+        if shape is None:
+            ref = self._call(fn.to_nhwc, node.name, ref)
+        self._values[node.name] = Value(ref, len(shape or ()) == 4 and not has_planar_input(node))
+
+    def _output(self, tensor: str) -> Ref:
+        return self._tensor(tensor) if tensor in self.planar else self._map(tensor)
+
+    def _call(self, target: Any, name: str, *arguments: Any) -> Ref:
+        self.steps.append(Step(target, arguments, name))
+        return Ref(self._first_step + len(self.steps) - 1)
+
+    def _convert(self, function: Any, tensor: str, ref: Ref) -> Ref:
+        if (ref, function) not in self._converted:
+            self._converted[ref, function] = self._call(function, tensor, ref)
+        return self._converted[ref, function]
+
+    def _constant(self, tensor: str) -> np.ndarray | None:
+        node = self._nodes[node_name(tensor)]
+        return node.values() if node.op == "Const" else None
+
+    def _is_nchw(self, tensor: Any) -> bool:
+        return tensor in self._values and self._values[tensor].is_nchw
+
+    def _tensor(self, tensor: str, like: Ref | None = None) -> Ref:
+        """A tensor in TensorFlow's layout. A literal is made on the device of `like`."""
+        node = self._nodes[node_name(tensor)]
+        if tensor not in self._values and node.op != "Const":
+            raise Unsupported(f"it reads {tensor}, an output that is not computed here")
+        if tensor not in self._values and not self._inference.is_weight(node):
+            array = node.values()
+            return self._call(fn.constant, tensor, array.tolist(), torch_dtype(array.dtype), like)
+        if tensor not in self._values:
+            layer = self._layer(layers.Variable, *node.values().shape)
+            path = self._register(layer, tensor)
+            self._hold(path, "value", node, node.values(), by_default=False)
+            self._values[tensor] = Value(self._call(path, tensor), False)
+        ref, is_nchw = self._values[tensor]
+        return self._convert(fn.to_nhwc, tensor, ref) if is_nchw else ref
+
+    def _map(self, tensor: str, reader: Node | None = None) -> Ref:
+        if reader and is_planar(reader):
+            return self._tensor(tensor)
+        if self._is_nchw(tensor):
+            return self._values[tensor].ref
+        return self._convert(fn.to_nchw, tensor, self._tensor(tensor))
+
+    def _ints(self, tensor: Any) -> Any:
+        if not isinstance(tensor, str):
+            return tensor
+        array = self._constant(tensor)
+        return self._tensor(tensor) if array is None else array.tolist()
+
+    def _set(self, node: Node, ref: Ref, is_nchw: bool) -> None:
+        self._values[node.name] = Value(ref, is_nchw and not is_planar(node))
+        if is_planar(node):
+            self.planar.add(node.name)
+
+    def _lower(self, node: Node) -> None:
+        if node.op in ("Const", "Placeholder"):
+            return
+        if node.op in LAYER_OPS and self._holds_its_kernel(node):
+            self._add_weighted(node)
+        elif node.op in LAYER_OPS[:3]:
+            self._add_convolution_of_tensors(node)
+        elif node.op == BATCH_NORM:
+            self._add_batch_norm(node)
+        elif node.op in FUSED_BATCH_NORMS:
+            self._add_batch_statistics(node)
+        elif node.op == "Identity":
+            layer = self._layer(nn.Dropout, round(node.get(RATE), 6))
+            is_nchw, (source,) = self._is_nchw(node.inputs[0]), node.inputs
+            x = self._map(source) if is_nchw else self._tensor(source)
+            self._set(
+                node, self._call(self._register(layer, _scope(node.name)), node.name, x), is_nchw
+            )
+        elif operation_of(node)[0].inputs == "e":
+            self._add_elementwise(node)
+        elif not self._add_on_maps(node):
+            self._add_function(node)
+
+    def _add_elementwise(self, node: Node) -> None:
+        operation, inputs = operation_of(node)
+        arrays = [self._constant(each) for each in inputs]
+        on_maps = any(map(self._is_nchw, inputs)) and all(
+            self._is_nchw(each) if array is None else array.ndim <= 4
+            for each, array in zip(inputs, arrays, strict=True)
+        )
+        like = next((self._values[each].ref for each in inputs if each in self._values), None)
+        arguments: list[Any] = []
+        for each, array in zip(inputs, arrays, strict=True):
+            is_weight = self._inference.is_weight(self._nodes[node_name(each)])
+            if array is not None and not array.ndim and not is_weight and like:
+                arguments.append(array.item())
+            elif array is None:
+                arguments.append(self._map(each) if on_maps else self._tensor(each))
+            elif is_planar(node):  # A bias.
+                arguments.append(self._call(fn.reshape, each, self._tensor(each, like), [-1, 1, 1]))
+            else:
+                ref = self._tensor(each, like)
+                arguments.append(
+                    self._convert(fn.per_channel, each, ref) if on_maps and array.ndim else ref
+                )
+        ref = self._call(operation.function, node.name, *arguments, *operation.attributes(node))
+        self._set(node, ref, on_maps)
+        if self.planar.intersection(inputs):
+            self.planar.add(node.name)
+
+    def _add_on_maps(self, node: Node) -> bool:
+        """Adds an operation along some axes in NCHW, if all that it reads is so."""
+        operation, inputs = operation_of(node)
+        where, tensors = (
+            (inputs[0], inputs[1:]) if operation.inputs == "it" else (inputs[-1], inputs[:1])
+        )
+        axes = self._constant(where) if isinstance(where, str) else None
+        if axes is None or not all(map(self._is_nchw, tensors)):
+            return False
+        maps, more = [self._map(each) for each in tensors], operation.attributes(node)
+        if operation.function is fn.concat:
+            self._set(node, self._call(fn.concat, node.name, _NCHW_AXIS[int(axes)], *maps), True)
+        elif node.op in ("Pad", "MirrorPad"):
+            margins = axes[[0, 3, 1, 2]].tolist()
+            self._set(node, self._call(operation.function, node.name, *maps, margins, *more), True)
+        elif node.op in REDUCTIONS and (more[0] or sorted(axes.ravel() % 4) == [1, 2]):
+            moved = [_NCHW_AXIS[axis] for axis in axes.ravel()]
+            self._set(node, self._call(fn.reduce, node.name, *maps, moved, *more), more[0])
+        else:
+            return False
+        return True
+
+    def _add_function(self, node: Node) -> None:
+        operation, inputs = operation_of(node)
+        kinds = operation.inputs.ljust(len(inputs), operation.inputs[-1])
+        like = next((self._values[each].ref for each in inputs if each in self._values), None)
+        ways = {
+            "i": self._ints,
+            "m": lambda x: self._map(x, node),
+            "t": lambda x: self._tensor(x, like),
+        }
+        arguments = [ways[kind](each) for kind, each in zip(kinds, inputs, strict=False)]
+        function, arguments = operation.function, [*arguments, *operation.attributes(node)]
+        self._require_bounded(node)
+        sizes = arguments[1] if node.op in ("Reshape", "Squeeze", "Transpose") else None
+        if (
+            node.op == "Reshape"
+            and isinstance(sizes, list)
+            and sizes[1:]
+            and sizes[0] == self._batch > 0
+            and like
+        ):
+            function, arguments[1] = fn.reshape_each, sizes[1:]
+        elif node.op == "Squeeze" and not sizes and self._is_nchw(inputs[0]):
+            function, arguments = fn.squeeze_each, arguments[:1]
+        elif node.op == "Transpose" and sizes == [0, 3, 1, 2] and self._is_nchw(inputs[0]):
+            self.planar.add(node.name)
+        ref = self._call(function, node.name, *arguments)
+        if node.op not in SEVERAL_OUTPUTS:
+            self._set(node, ref, kinds[0] == "m")
+            return
+        read = {
+            *self._inference.outputs,
+            *(each for other in self._nodes.values() for each in other.inputs),
+        }
+        for tensor in sorted(each for each in read if node_name(each) == node.name):
+            part = self._call(operator.getitem, tensor, ref, output_index(tensor))
+            self._values[tensor] = Value(part, False)
+
+    def _require_bounded(self, node: Node) -> None:
+        if not re.fullmatch("Fill|Tile|Range|.*Pad.*|Resize.*|SpaceToBatchND", node.op):
+            return
+        arrays = [each for each in map(self._constant, node.inputs) if each is not None]
+        sizes = [each.ravel().tolist() for each in arrays if each.dtype.kind == "i"]
+        if any(
+            math.prod(max(abs(n), 1) for n in each[:8]) > limits.GRAPH_FILLED_VALUES
+            for each in sizes
+            if node.op not in ("Pad", "MirrorPad")
+        ):
+            raise Unsupported(f"it makes over {limits.GRAPH_FILLED_VALUES:,} values")
+
+    def _holds_its_kernel(self, node: Node) -> bool:
+        """Whether a standard layer can own the kernel: it is a constant that nothing else reads."""
+        is_constant = self._constant(node.inputs[1]) is not None
+        return is_constant and self._uses[node.inputs[1]] == 1 and is_plain_layer(node)
+
+    def _add_weighted(self, node: Node) -> None:
+        kernel, biased = self._nodes[node.inputs[1]], "_biased" in node.attrs
+        array = kernel.values()
+        if node.op == "MatMul":
+            layer, weight = self._layer(nn.Linear, *array.shape, bias=biased), array.T
+            arguments = [self._tensor(node.inputs[0])]
+        else:
+            depthwise = node.op == "DepthwiseConv2dNative"
+            weight = fn.torch_kernel(torch.from_numpy(array), depthwise).numpy()
+            options = {"stride": spatial(node, "strides"), "pad": padding_of(node), "bias": biased}
+            if node.op == "Conv2DBackpropInput":
+                layer = self._layer(
+                    layers.ConvTranspose2d, *weight.shape[:2], array.shape[:2], **options
+                )
+                arguments = [self._map(node.inputs[2], node), self._output_sizes(node)]
+            else:
+                options |= {"groups": array.shape[2]} if depthwise else {}
+                options |= (
+                    {"dilation": rate} if (rate := spatial(node, "dilations")) != (1, 1) else {}
+                )
+                layer = self._layer(
+                    layers.Conv2d, array.shape[2], len(weight), array.shape[:2], **options
+                )
+                layer.is_depthwise, arguments = depthwise, [self._map(node.inputs[0], node)]  # type: ignore[assignment]
+        path = self._register(layer, self._scope_of(kernel.name, node.name))
+        self._hold(path, "weight", kernel, weight)
+        if biased:
+            bias = self._nodes[node.inputs[-1]]
+            self._hold(path, "bias", bias, bias.values())
+        self._set(node, self._call(path, node.name, *arguments), node.op != "MatMul")
+
+    def _output_sizes(self, node: Node) -> Any:
+        if is_planar(node) or spatial(node, "dilations") != (1, 1):
+            raise Unsupported("it is dilated, or has its channels first")
+        return self._ints(node.inputs[0])
+
+    def _add_convolution_of_tensors(self, node: Node) -> None:
+        """For a kernel that is shared, quantised in training, or computed."""
+        depthwise, window = (
+            node.op == "DepthwiseConv2dNative",
+            (spatial(node, "strides"), padding_of(node)),
+        )
+        weight = self._call(
+            fn.torch_kernel, node.inputs[1], self._tensor(node.inputs[1]), depthwise
+        )
+        if node.op == "Conv2DBackpropInput":
+            x, sizes = self._map(node.inputs[2], node), self._output_sizes(node)
+            ref = self._call(fn.conv_transpose2d, node.name, x, weight, None, sizes, *window)
+        else:
+            x, rate = self._map(node.inputs[0], node), spatial(node, "dilations")
+            ref = self._call(fn.conv2d, node.name, x, weight, None, *window, rate)
+        self._set(node, ref, True)
+
+    def _add_batch_norm(self, node: Node) -> None:
+        source, *names = node.inputs
+        on_maps = self._is_nchw(source) or "_maps" in node.attrs
+        x = self._map(source, node) if on_maps else self._tensor(source)
+        if any(
+            self._constant(name) is None or self._is_shared_variable(name) for name in names if name
+        ):
+            if not on_maps:
+                raise Unsupported("its statistics or its parameters are shared or computed")
+            gamma, beta, mean, variance = (
+                self._tensor(name, x) if name else None for name in names
+            )
+            arguments = x, mean, variance, gamma, beta, False, 0.0, node.get("epsilon")
+            self._set(node, self._call(nn.functional.batch_norm, node.name, *arguments), True)
+            return
+        options: dict[str, Any] = {} if on_maps else {"axis": -1}
+        options |= {
+            key: False for key, name in zip(("gamma", "beta"), names, strict=False) if not name
+        }
+        channels, epsilon = self._nodes[names[2]].values().size, float(f"{node.get('epsilon'):.7g}")
+        layer = self._layer(layers.BatchNorm, channels, epsilon, **options)
+        path = self._register(layer, self._scope_of(names[2], _scope(node.name)))
+        for attribute, name in zip(
+            ("weight", "bias", "running_mean", "running_var"), names, strict=True
+        ):
+            if name:
+                self._hold(path, attribute, self._nodes[name], self._nodes[name].values())
+        self._set(node, self._call(path, node.name, x), on_maps)
+
+    def _is_shared_variable(self, name: str) -> bool:
+        return self._uses[name] > 1 and name in self._inference.variables
+
+    def _add_batch_statistics(self, node: Node) -> None:
+        """A batch norm that has no moving statistics, and always uses the batch's own."""
+        x = self._map(node.inputs[0], node)
+        gamma, beta = (self._tensor(name, x) for name in node.inputs[1:3])
+        arguments = x, None, None, gamma, beta, True, 0.0, node.get("epsilon", 1e-4)
+        self._set(node, self._call(nn.functional.batch_norm, node.name, *arguments), True)
+
+    @staticmethod
+    def _layer(kind: type[nn.Module], *arguments: Any, **options: Any) -> nn.Module:
+        """Makes a layer with no storage. It remembers the call, for generated source."""
+        with torch.device("meta"):
+            layer = kind(*arguments, **options)
+        layer.made_with, layer.tensorflow_names = (arguments, options), {}  # type: ignore[assignment]
+        return layer
+
+    def _register(self, layer: nn.Module, scope: str) -> str:
+        parts = [
+            part for part in scope.split("/") if not re.match("(Stateful)?PartitionedCall", part)
+        ]
+        stem = path = ".".join(self._identifier(part) for part in parts or ["layer"])
+        number = 0
+        while path in self.layers:
+            path = f"{stem}_{(number := number + 1)}"
+        self.layers[path] = layer
+        return path
+
+    def _scope_of(self, weight: str, otherwise: str) -> str:
+        """The scope of a weight. A traced function's lie under the operations that read them."""
+        key = self._graph.key_of(weight)
+        return _scope(weight if "/.ATTRIBUTES/" in key else key, otherwise)
+
+    def _identifier(self, name: str) -> str:
+        name = re.sub(r"\W", "_", name, flags=re.ASCII)
+        name = name if name[:1].isalpha() else f"n{name}"
+        return f"{name}_" if name in self._reserved or keyword.iskeyword(name) else name
+
+    def _hold(
+        self, path: str, attribute: str, node: Node, array: np.ndarray, by_default: bool = True
+    ) -> None:
+        """Gives a layer a constant's values, to train if the graph trained them or does not say."""
+        layer: Any = self.layers[path]
+        graph, variables = self._graph, self._inference.variables
+        tensor = torch.tensor(np.ascontiguousarray(array)).reshape(getattr(layer, attribute).shape)
+        # A frozen graph can take any constant back. A checkpoint has a place only for variables.
+        is_usual = by_default and self._uses[node.name] == 1 and not graph.variables
+        is_state = node.name in variables or is_usual
+        if graph.trainable is not None:
+            trains = node.name in graph.trainable
+        else:
+            trains = is_state and (by_default or not _STATISTIC.search(node.name))
+        delattr(layer, attribute)
+        if trains and not attribute.startswith("running_"):
+            layer.register_parameter(attribute, nn.Parameter(tensor))
+        else:
+            layer.register_buffer(attribute, tensor, persistent=is_state)
+        if is_state:
+            layer.tensorflow_names[attribute] = graph.key_of(node.name)
+            self.held[node.name] = f"{path}.{attribute}"
+
+
+def _scope(name: str, otherwise: str | None = None) -> str:
+    """The scope that a node lies in."""
+    name = re.sub(r"(/(cond|batchnorm|dropout)(_\d+)?)+(/[^/]*)$", r"\4", name)
+    return name.rpartition("/")[0] or otherwise or name

@@ -1,0 +1,43 @@
+"""What every model that torchslim makes carries beside its layers."""
+
+from typing import Any
+
+from torch import nn
+
+
+class Model(nn.Module):
+    """The base of the zoo's nets and of imported graphs."""
+
+    name: str
+    scope: str = ""
+    """What its variables' names start with in a checkpoint."""
+    options: dict[str, Any]
+    """What it takes to build the same layers again."""
+    num_classes: int
+    in_channels: int
+    image_size: int
+    predictions_name: str = ""
+    transform: Any = None
+    """This model's evaluation preprocessing: a path, bytes or an image to a float tensor."""
+    labels: list[str] | None = None
+    """The class names, where they are known."""
+    label_ids: list[int] | None = None
+    """For each output, the id that the training data gave its class, where that is known."""
+    earlier_labels: list[str] | None = None
+    """The names that came from a file or from training, as opposed to those set by hand."""
+    held_out: dict[str, str] | None = None
+    """Tells the images that training held out for validation from those that it saw."""
+    global_step: int = 0
+
+    @property
+    def head_names(self) -> list[str]:
+        """The submodules that depend on the class count."""
+        raise NotImplementedError
+
+    def get_classifier(self) -> nn.Module:
+        """The layer that gives the logits, or an identity if there is none."""
+        raise NotImplementedError
+
+    def reset_classifier(self, num_classes: int) -> None:
+        """Replaces the head with a new one for `num_classes`."""
+        raise NotImplementedError

@@ -1,0 +1,210 @@
+"""Makes modules out of graphs: from TensorFlow's files, and again from our own."""
+
+import logging
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from torchslim.data.class_names import read_labels_file
+from torchslim.data.transforms.preprocessing import PIXELS, Preprocessing, UnknownPreprocessing
+from torchslim.errors import CheckpointError, DataError, UsageError, listing
+from torchslim.graphs import keras
+from torchslim.graphs.description import described_graph
+from torchslim.graphs.endpoints import (
+    checked,
+    feeds_a_softmax,
+    find_outputs,
+    logits_of,
+    with_shapes,
+)
+from torchslim.graphs.graph import Graph, Node
+from torchslim.graphs.inference import Read, for_inference
+from torchslim.graphs.lowering import unsupported_in
+from torchslim.graphs.net import GRAPH, ImportedNet, interpreting, zeros_for
+from torchslim.graphs.reading import read_graph
+from torchslim.io.files import PathLike
+from torchslim.io.locate import KERAS_SUFFIXES
+from torchslim.weights.filling import match
+from torchslim.weights.metadata import CUSTOM, Metadata
+from torchslim.weights.naming import variables_of
+from torchslim.weights.source import Weights, open_weights
+
+log = logging.getLogger(__name__)
+
+Names = str | Sequence[str] | None
+
+
+def load_graph(path: PathLike, inputs: Names = None, outputs: Names = None) -> ImportedNet:
+    """Imports a TensorFlow graph as a module, in eval mode. It gives what the graph gives.
+
+    Args:
+        path: A frozen graph, a checkpoint with its `.meta`, a SavedModel or TF-Hub folder, or a
+            Keras file.
+        inputs: The tensors to feed, if not the signature's or the placeholders.
+        outputs: The tensors to compute, if not the signature's, those that feed the loss, or the
+            last ones. Several come back as a dict under these names.
+    """
+    source = open_weights(path)
+    if is_imported(source) and not (inputs or outputs):
+        return rebuilt(source)
+    if source.graph_file is None:
+        raise CheckpointError(f"{source.title} has no graph. Put its .meta file beside it.")
+    return import_graph(source, inputs, outputs)
+
+
+def is_imported(source: Weights) -> bool:
+    """Whether torchslim saved these weights from an imported graph."""
+    return source.metadata is not None and source.metadata.net == GRAPH
+
+
+def open_graph(source: Weights) -> tuple[Graph, Mapping[str, np.ndarray], Read]:
+    """A file's graph, the arrays that hold its variables, and the function that reads one."""
+    assert source.graph_file is not None
+    arrays: Mapping[str, np.ndarray]
+    if source.graph_file.suffix.lower() in KERAS_SUFFIXES:
+        graph, arrays = keras.trace_keras(source.graph_file)
+    else:
+        with interpreting(source.graph_file):
+            graph, arrays = read_graph(source.graph_file), source.arrays
+
+    def read(variable: Node) -> np.ndarray:
+        if (key := source.stored_name(graph.key_of(variable.name))) not in arrays:
+            raise CheckpointError(f"The graph's variable {key} is not in {source.title}.")
+        array = arrays[key]
+        if (stated := variable.get("shape")) and list(array.shape) != stated:
+            raise CheckpointError(
+                f"{key} in {source.title} is not shaped {stated}, as in the graph."
+            )
+        return array
+
+    return graph, arrays, read
+
+
+def import_graph(
+    source: Weights, inputs: Names, outputs: Names, as_logits: bool = False
+) -> ImportedNet:
+    """Imports a file's graph. With `as_logits`, a classifier stops before its softmax."""
+    graph, arrays, read = open_graph(source)
+
+    with interpreting(source.graph_file or Path()):
+        fed = {name: checked(graph, name, graph.inputs) for name in _names(inputs)} or graph.inputs
+        fetched = {name: checked(graph, name, graph.outputs) for name in _names(outputs)}
+        fetched = fetched or find_outputs(graph)
+        logits = {logits_of(graph.nodes, tensor) for tensor in fetched.values()} - {None}
+        if as_logits and len(logits) == 1 and len(_names(outputs)) < 2:
+            fetched = {"logits": str(logits.pop())}
+        is_classifier = (as_logits and bool(outputs)) or any(
+            feeds_a_softmax(graph, each) for each in fetched.values()
+        )
+        model = ImportedNet(graph, read, fed, fetched, is_classifier)
+        model.free_the_batch()
+    if graph.variables:
+        used = {graph.key_of(name) for name in model.held}
+        model.other_variables = {name: arrays[name] for name in arrays if name not in used}
+    model.global_step = source.global_step
+    _describe(model, source.metadata or Metadata())
+    model.labels = model.labels or _labels_beside(source, model.num_classes)
+    model.earlier_labels = model.labels and list(model.labels)
+    log.info("Imported the graph in %s", source.graph_file)
+    return model
+
+
+def rebuilt(source: Weights) -> ImportedNet:
+    """Builds again an imported graph that torchslim has saved."""
+    metadata = source.metadata or Metadata()
+    options, room = (
+        metadata.options,
+        sum(math.prod(e.shape) for e in source.arrays.entries.values()),
+    )
+
+    def blank(node: Node) -> np.ndarray:
+        if math.prod(node.get("shape") or ()) > room:
+            raise CheckpointError(f"The graph in {source.title} is larger than its weights.")
+        return zeros_for(node)
+
+    with interpreting(source.arrays.path):
+        graph = described_graph(options, blank)
+        model = ImportedNet(
+            graph, blank, options["inputs"], options["outputs"], options["is_classifier"]
+        )
+        model.options["batch_size"] = options["batch_size"] and int(options["batch_size"])
+        variables = variables_of(model)
+        if source.is_state_dict:
+            stored = {key: options["state_keys"][name] for name, key in model.held.items()}
+            variables = [replace(each, key=stored[each.key]) for each in variables]
+    match(variables, source, "").fill("the graph", "Copy the file again.")
+    model.global_step = source.global_step
+    _describe(model, metadata)
+    return model
+
+
+def _names(given: Names) -> list[str]:
+    names = given.split(",") if isinstance(given, str) else given or ()
+    return [name.strip() for name in names if name.strip()]
+
+
+def _describe(model: ImportedNet, metadata: Metadata) -> None:
+    model.held_out = metadata.held_out
+    if model.num_classes and len(metadata.labels or ()) == model.num_classes:
+        model.labels, model.earlier_labels = metadata.labels, list(metadata.labels or ())
+    if model.num_classes and len(metadata.label_ids or ()) == model.num_classes:
+        model.label_ids = metadata.label_ids
+    size = metadata.image_size or model.image_size
+    name = metadata.preprocessing or (PIXELS if model.takes_pixels else CUSTOM)
+    if name == CUSTOM or not size:
+        model.transform = UnknownPreprocessing(size, model.in_channels)
+    else:
+        model.transform = Preprocessing(
+            name, size, model.in_channels, **metadata.preprocessing_options
+        )
+
+
+def set_preprocessing(model: ImportedNet, name: str | None, size: int | None) -> None:
+    """Applies what the user says of a graph's preprocessing."""
+    own = model.transform
+    if not (size := size or own.size) and name:
+        raise UsageError(
+            "The graph does not state one square size for its images. Pass --image_size."
+        )
+    name = name or getattr(own, "name", PIXELS if model.takes_pixels and size else None)
+    options = getattr(own, "stored_options", {})
+    channels = model.in_channels
+    model.transform = (
+        Preprocessing(name, size, channels, **options)
+        if name
+        else UnknownPreprocessing(size, channels)
+    )
+
+
+def _labels_beside(source: Weights, count: int) -> list[str] | None:
+    """The names in the one labels file beside a graph that has a name for each output."""
+    found = []
+    for path in sorted((source.graph_file or Path()).parent.glob("*labels*.txt")) if count else ():
+        try:
+            names = read_labels_file(path)
+        except DataError:  # Then it is some other file.
+            continue
+        if len(names) == count:
+            log.info("Class names: %s", path)
+            found.append(names if isinstance(names, list) else [names[n] for n in sorted(names)])
+    return found[0] if found and all(each == found[0] for each in found) else None
+
+
+def graph_facts(source: Weights) -> dict[str, str]:
+    """A graph's inputs, its outputs and its unsupported operations, in words."""
+    facts = {"Graph": str(source.graph_file)}
+    try:
+        graph, _, read = open_graph(source)
+        with interpreting(source.graph_file or Path()):
+            outputs = list(find_outputs(graph).values())
+            inference = for_inference(graph, read, graph.inputs.values(), outputs)
+            facts["Inputs"] = with_shapes(inference.nodes, inference.inputs)
+            facts["Outputs"] = with_shapes(graph.nodes, outputs)
+            unsupported = dict.fromkeys(inference.nodes[n].op for n in unsupported_in(inference))
+            facts["Unsupported operations"] = listing(unsupported, 30) or "none"
+    except CheckpointError as error:
+        facts["Outputs"] = str(error)
+    return facts
