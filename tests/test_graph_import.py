@@ -76,6 +76,7 @@ def test_keras_models(package, path):
     )
     assert torchslim.load(path).num_classes == 4
     if path == "saved":
+        assert torchslim.verify(path).first_failure is None
         with torch.no_grad():
             for parameter in model.parameters():
                 parameter.mul_(1.5)
@@ -150,7 +151,7 @@ def test_what_cannot_be_imported_names_the_operation_and_where_to_cut():
         "boxes",
         "scores",
     }
-    assert "boxes" in attempt("convert graph.pb m.pt --outputs boxs").err
+    assert attempt("convert graph.pb m.pt --outputs boxs").err.startswith("error: The graph has no")
 
 
 def test_no_operation_touches_a_file():

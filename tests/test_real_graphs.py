@@ -81,16 +81,15 @@ def assert_agree(actual, expected):
 @pytest.mark.parametrize("name", GRAPHS)
 def test_a_real_graph_matches_trains_and_goes_back(real_data, name):
     (path,) = (real_data / "graphs").glob(name)
-    model = torchslim.load_graph(path)
+    logits = "add_4" if "mnist" in name else None  # On noise its softmax is saturated.
+    model = torchslim.load_graph(path, outputs=logits)
     inputs = model.sample_inputs(2, 40)
     if "dcscn" in name:
         inputs[1] = torch.rand(2, 1, 80, 80)
-    if "mnist" in name:  # Its softmax saturates on louder noise.
-        inputs[0] /= 20
     expected = in_tensorflow(path, model, inputs, GRAPHS[name])
     assert_agree(outputs(model, inputs, expected), expected)
     assert_agree(outputs(torchslim.optimize(model), inputs, expected), expected)
-    torchslim.convert(path, "source.py")
+    torchslim.convert(path, "source.py", outputs=logits)
     assert "torchslim" not in Path("source.py").read_text()
     assert_agree(outputs(runpy.run_path("source.py")["load"](), inputs, expected), expected)
 

@@ -18,6 +18,7 @@ from torchslim.graphs.graph import (
 _MOST_OUTPUTS = 8
 _CROSS_ENTROPIES = "SoftmaxCrossEntropyWithLogits", "SparseSoftmaxCrossEntropyWithLogits"
 _TRAINING_SCOPE = re.compile(r"(^|/)(gradients|save|Initializer|report_uninitialized_\w+)(_\d+)?/")
+_REPLICA = re.compile("clone|tower|gpu|replica", re.IGNORECASE)
 _NO_RESULT = re.compile(
     r".*Summary|Assign.*|(Resource)?Apply.*|NoOp|Assert|Shape.*|Save.*|.*Switch"
 )
@@ -44,11 +45,18 @@ def find_outputs(graph: Graph) -> dict[str, str]:
     found = _feeding_a_loss(forward, nodes, learnt)
     is_training = bool(found) or any(map(_is_update, nodes.values()))
     found = found or ([] if is_training else last)
-    if len(found) == 1 or (not is_training and 1 < len(found) <= _MOST_OUTPUTS):
+    # Several classifiers are the heads of one net, unless they are copies of it for several GPUs.
+    are_heads = all(
+        feeds_a_softmax(graph, each) and not _REPLICA.search(each) for each in found[:_MOST_OUTPUTS]
+    )
+    if len(found) == 1 or ((are_heads or not is_training) and 1 < len(found) <= _MOST_OUTPUTS):
         return {name: name for name in found}
     layers = [node.name for node in forward if node.op in ("BiasAdd", "Softmax", *LAYER_OPS)]
     if not (candidates := found or [*last, *layers[-3:]]):
-        raise CheckpointError("The graph has no convolution or dense layer. Name its --outputs.")
+        raise CheckpointError(
+            "The graph has no convolution or dense layer. Save it with a serving signature, or name "
+            "its --outputs."
+        )
     raise CheckpointError(
         f"Which tensors are the graph's outputs? Name them with --outputs. The candidates are "
         f"{with_shapes(nodes, dict.fromkeys(candidates))}."
@@ -86,7 +94,9 @@ def _is_within(reshape: Node, loss: Node) -> bool:
 def downstream(nodes: Mapping[str, Node], is_source: Callable[[Node], bool]) -> dict[str, None]:
     """The names of the sources and of all that depends on one, in order."""
     found: dict[str, None] = {}
-    for node in in_order(nodes, nodes):
+    for node in in_order(
+        nodes, nodes, lambda n: [x for x in n.data_inputs if node_name(x) in nodes]
+    ):
         if is_source(node) or any(node_name(each) in found for each in node.data_inputs):
             found[node.name] = None
     return found

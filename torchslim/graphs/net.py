@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor, fx, nn
 
-from torchslim.errors import CheckpointError, UsageError, listing
+from torchslim.errors import CheckpointError, TorchslimError, UsageError, listing
 from torchslim.graphs import functional as fn
 from torchslim.graphs import layers
 from torchslim.graphs.description import describe, described_graph
@@ -319,6 +319,8 @@ def interpreting(path: Path) -> Iterator[None]:
     try:
         with parsing(path):
             yield
+    except TorchslimError:
+        raise
     except faults as error:
         raise CheckpointError(
             f"{path} has a node whose inputs or attributes make no sense ({error!r:.200}). Is it "

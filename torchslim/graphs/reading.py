@@ -84,7 +84,12 @@ def _inline(
         if function := functions.get(node.get("f") if node.op in _CALLS else node.op):
             inner, results = _instantiated(function, node)
             _inline(inner, functions, nodes, depth + 1)
-            node = Node(node.name, "IdentityN", results)
+            node = Node(
+                node.name,
+                "IdentityN",
+                results,
+                {"T": node.attrs["Tout"]} if "Tout" in node.attrs else {},
+            )
         nodes[node.name] = node
         if len(nodes) > limits.GRAPH_NODES:
             raise TooLarge(f"over {limits.GRAPH_NODES:,} nodes")
