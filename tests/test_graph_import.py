@@ -216,3 +216,119 @@ def test_a_checkpoint_with_its_owners_head_gives_features_and_restores_under_any
     assert back.keys() <= arrays.keys() and np.array_equal(
         back["head/kernel"], arrays["head/kernel"]
     )
+
+
+@pytest.mark.parametrize(
+    "layer",
+    [
+        nn.Upsample(scale_factor=2),
+        nn.Upsample((5, 11), mode="bilinear"),
+        nn.Upsample((12, 9), mode="bilinear", align_corners=True),
+        nn.Upsample((12, 5), mode="nearest-exact"),
+        nn.ConvTranspose2d(3, 2, 4, 2, 1),
+        nn.ConvTranspose2d(3, 2, 3, 2, 1, 1),
+    ],
+    ids=str,
+)
+def test_a_decoder_exports_and_comes_back(layer):
+    class Embedding(nn.Sequential):
+        def forward(self, x):
+            return nn.functional.normalize(super().forward(x).flatten(1))
+
+    module = Embedding(nn.Conv2d(3, 3, 1), layer).eval()
+    torchslim.export_model(module, "out/model.pb", input_shape=(3, 8, 8))
+    assert (
+        difference(torchslim.load("out/model.pb")(IMAGES).detach(), module(IMAGES).detach()) < 1e-5
+    )
+
+
+def test_an_export_opens_with_import_meta_graph(small_checkpoint):
+    Path("out").mkdir()
+    for _ in range(2):
+        run(f"export --ckpt {small_checkpoint} --output out/model.ckpt.meta --overwrite")
+    images = torch.rand(2, 3, 32, 32)
+    with tf.Graph().as_default(), tf1.Session() as session:
+        tf1.train.import_meta_graph("out/model.ckpt.meta").restore(session, "out/model.ckpt")
+        feeds = {"input:0": images.permute(0, 2, 3, 1).numpy()}
+        actual = session.run("MobilenetV1/Predictions/Reshape_1:0", feeds)
+    assert difference(actual, torchslim.load(small_checkpoint)(images).softmax(1).detach()) < 1e-5
+
+
+def flagged(x):
+    flag = tf1.placeholder_with_default(True, [], "normalize")
+    scaled, plain = tf.raw_ops.Switch(data=x, pred=flag)[::-1]
+    return conv(tf.raw_ops.Merge(inputs=[plain, scaled / 255])[0])
+
+
+def planar(x):
+    y = tf.nn.bias_add(tf.transpose(conv(x), [0, 3, 1, 2]), weights(3), "NCHW")
+    return tf.pad(tf.concat([y, y * y], 1), [[0, 0], [0, 0], [1, 1], [0, 0]])
+
+
+@pytest.mark.parametrize(
+    "build",
+    [
+        lambda x: tf.cast(tf.argmax(tf.squeeze(conv(x)), 2), tf.float32)[None],
+        lambda x: tf.nn.softmax(tf.reshape(tf.reshape(conv(x), [-1, 3]), [1, -1])),
+        lambda x: tf.reshape(tf.nn.softmax(tf.reshape(conv(x), [-1, 3])), [1, -1, 3]),
+        flagged,
+        planar,
+    ],
+)
+def test_a_graph_for_one_image_gives_each_of_a_batch_its_own_answer(build):
+    with tf.Graph().as_default() as graph, tf1.Session() as session:
+        x = tf1.placeholder(tf.float32, [1, 8, 8, 3])
+        y = build(x)
+        expected = np.concatenate([session.run(y, {x: image[None]}) for image in NHWC])
+    Path("graph.pb").write_bytes(graph.as_graph_def().SerializeToString())
+    model = torchslim.load_graph("graph.pb", outputs=y.name)
+    is_nhwc = expected.ndim == 4 and build is not planar
+    for each in model, torchslim.load(torchslim.save(model, "m.pt")):
+        actual = each(IMAGES).detach()
+        np.testing.assert_allclose(
+            actual.permute(0, 2, 3, 1) if is_nhwc else actual, expected, atol=1e-4
+        )
+
+
+def test_a_product_before_a_mask_is_not_taken_for_a_dropouts_scale():
+    def build(x):
+        y = conv(x)
+        return (y * tf.sigmoid(y)) * tf.floor(0.5 + tf.random.uniform(tf.shape(y))) / 0.5
+
+    with pytest.raises(torchslim.CheckpointError, match="RandomUniform"):
+        torchslim.load_graph(frozen(build))
+
+
+def test_statistics_that_have_no_place_to_go_back_to_stand_still():
+    def build(x):
+        ones = tf.constant(abs(weights(3)))
+        return tf1.nn.fused_batch_norm(
+            conv(x), weights(3), weights(3), ones, ones, is_training=False
+        )[0]
+
+    model = torchslim.load_graph(frozen(build))
+    model.train()(IMAGES)
+    assert torch.equal(
+        torchslim.load_graph(torchslim.save(model, "b.pb"))(IMAGES), model.eval()(IMAGES)
+    )
+
+
+def test_restored_modules_keep_every_trained_value():
+    def module():
+        return nn.ModuleDict({"c": nn.Conv2d(3, 2, 1), "bn": nn.BatchNorm2d(2)})
+
+    statistics = {
+        f"net/bn/{name}": weights(2) for name in ("beta", "moving_mean", "moving_variance")
+    }
+    torchslim.io.write_checkpoint(
+        "a.ckpt", {"net/c/kernel": weights(1, 1, 3, 2), "net/c/bias": weights(2), **statistics}
+    )
+    first, second = (torchslim.restore(module(), "a.ckpt") for _ in range(2))
+    nn.init.constant_(second["bn"].weight, 2)
+    assert torchslim.restore(module(), torchslim.save(second, "b.ckpt"))["bn"].weight.tolist() == [
+        2,
+        2,
+    ]
+    both = torchslim.save(nn.ModuleDict({"x": first, "y": second}), "both.ckpt")
+    again = torchslim.restore(nn.ModuleDict({"x": module(), "y": module()}), both)
+    assert [again[key]["bn"].weight[0].item() for key in "xy"] == [1, 2]

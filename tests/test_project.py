@@ -1,6 +1,7 @@
 import ast
 import graphlib
 import re
+import runpy
 import shlex
 import shutil
 from pathlib import Path
@@ -36,6 +37,7 @@ def readers_files(tmp_path_factory, photos, small_checkpoint):
     )
     torchslim.save(fill_synthetic(model), folder / "inception_v3.ckpt")
     torchslim.convert(small_checkpoint, folder / "model.ckpt")
+    shutil.copy(ROOT / "tests/stored/graph.pb", folder)
     torchslim.data.build_dataset(photos, folder / "flowers", dataset_name="flowers")
     (
         shutil.copytree(photos, folder / "photos"),
@@ -49,6 +51,17 @@ def check_result(arguments, printed):
     flags = dict(re.findall(r"--(\w+)[= ]([^-\s]\S*)", " ".join(arguments)))
     start = flags.get("ckpt") or flags.get("checkpoint_path")
     match arguments:
+        case ["inspect", "graph.pb"]:
+            assert re.search(r"Inputs: +image \(Placeholder, \[\?, 16, 16, 3\]", printed)
+        case ["predict", *_] if start == "graph.pb":
+            model = torchslim.load(start, preprocessing=flags["preprocessing_name"])
+            assert f"{answers(model).softmax(1).max():.2%}" in printed
+        case ["train", *_] if start == "graph.pb":
+            model = torchslim.load(re.search("Checkpoint: (.*)", printed)[1])
+            assert f"accuracy {accuracy(model):.4f}" in printed and model.labels == sorted(COLOURS)
+        case ["convert", "graph.pb", target]:
+            images, source = torch.rand(2, 3, 16, 16), runpy.run_path(target)["load"]()
+            assert torch.allclose(source(images), torchslim.load_graph("graph.pb")(images))
         case ["train", *_]:
             model = torchslim.load(re.search("Checkpoint: (.*)", printed)[1])
             assert (model.global_step, model.labels) == (2, sorted(COLOURS))
@@ -143,6 +156,7 @@ def test_imports_run_one_way():
         banned += {"export": ["torchslim.train."]}.get(
             layer, ["tensorflow.", "tf_slim.", "tf_keras."]
         )
+        banned = [name for name in banned if path.name != "keras.py" or "torchslim" in name]
         banned += ["torch."] if layer in ("settings", "io") else []
         assert not [name for name in imports_of(path) if f"{name}.".startswith((*banned,))], path
 

@@ -60,3 +60,10 @@ def test_a_run_resumes(version):
     for name in expected:  # Slots, averages and Adam's powers too.
         assert np.allclose(actual[name], expected[name], rtol=1e-5, atol=1e-8), name
     assert torchslim.io.read_checkpoint("run/model.ckpt-3")["global_step"] == 3
+
+
+@pytest.mark.parametrize("name", ["graph.pt", "graph.ckpt"])
+def test_an_imported_graph(name):
+    images = torch.rand(2, 3, 16, 16)
+    model, expected = torchslim.load(STORED / "2" / name), torchslim.load(STORED / "graph.pb")
+    assert torch.equal(model(images), expected(images)) and model.num_classes == 4

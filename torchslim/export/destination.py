@@ -10,7 +10,7 @@ from torchslim.data.class_names import names_by_id
 from torchslim.errors import DataError, UsageError, listing
 from torchslim.io import metadata_file
 from torchslim.io.files import atomic_write, local_path, move_into_place, sync, visible
-from torchslim.io.locate import spare_inputs
+from torchslim.io.locate import prefix_of, spare_inputs
 from torchslim.io.v2 import index_path
 from torchslim.settings.export import SUFFIXES, ExportSettings
 
@@ -65,6 +65,12 @@ class Destination:
                 raise UsageError(
                     f"{self.path} is another program's SavedModel. Choose another folder."
                 )
+        if self.format == "meta":
+            spare_inputs(index := index_path(prefix_of(self.file)), s.ckpt)
+            if self.file.suffix != ".meta":
+                raise UsageError(f"End {self.file} in .meta, as in model.ckpt.meta.")
+            if index.exists() and not s.overwrite:
+                raise UsageError(f"{index} exists. Pass --overwrite to replace it.")
         if self.file.exists() and not s.overwrite:
             raise UsageError(f"{self.path} exists. Pass --overwrite to replace it.")
         if self.labels.exists() and not self._lists(names):
@@ -76,6 +82,10 @@ class Destination:
             return
         spare_inputs(self.labels, s.labels)
         beside = {*visible(self.file.parent)} - {self.labels, self.path / VARIABLES.parent}
+        if self.format == "meta":
+            beside = {
+                self.file if prefix_of(each) == prefix_of(self.file) else each for each in beside
+            }
         if beside != {self.file}:  # It may be a dataset's, or another model's.
             raise UsageError(
                 f"{self.labels} names other classes. Export to another folder, or remove it."
@@ -100,6 +110,10 @@ class Destination:
             if variables.exists():
                 shutil.rmtree(variables)
             move_into_place(file.parent / VARIABLES.parent, variables)
+        if self.format == "meta":
+            self.file.unlink(missing_ok=True)
+            for member in sorted({*file.parent.iterdir()} - {file, staged_labels}):
+                move_into_place(member, self.file.with_name(member.name))
         move_into_place(file, self.file)
         if staged_labels.exists():
             move_into_place(staged_labels, self.labels)

@@ -14,7 +14,7 @@ from torchslim.errors import TorchslimError
 
 # For each job: the extra that serves it, and the modules that it imports.
 _NEEDS = {
-    **dict.fromkeys(["frozen", "saved_model", "tflite"], ("tf", ["tensorflow"])),
+    **dict.fromkeys(["frozen", "meta", "saved_model", "tflite"], ("tf", ["tensorflow"])),
     "verify": ("tf", ["tensorflow", "tf_keras", "tf_slim"]),
     "onnx": ("onnx", ["onnxruntime", "onnx", "onnxscript"]),
 }

@@ -5,7 +5,6 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import tensorflow as tf
 from tensorflow.core.protobuf.saved_model_pb2 import SavedModel
 
@@ -21,7 +20,15 @@ from torchslim.export.target import (
     channels_last,
     images_port,
 )
-from torchslim.export.tf_graph import input_shape, outputs_of, placeholder, quietly, session, tf1
+from torchslim.export.tf_graph import (
+    Variables,
+    input_shape,
+    outputs_of,
+    placeholder,
+    quietly,
+    session,
+    tf1,
+)
 from torchslim.export.tf_preprocessing import preprocessed
 from torchslim.io.writing import write_bundle
 
@@ -54,14 +61,7 @@ def exported(subject: Subject, path: Path) -> Iterator[Loaded]:
 
 def _write(subject: Subject, path: Path) -> None:
     how = getattr(subject.model, "transform", None)
-    arrays, variables = dict[str, np.ndarray](), dict[str, Any]()
-
-    def hold(values: np.ndarray, name: str) -> Any:
-        """Makes a variable: TensorFlow takes a minute to load 200 MB of constants."""
-        variable = tf1.Variable(lambda: tf.zeros(values.shape), name=name, use_resource=True)
-        arrays[variable.op.name], variables[variable.op.name] = values, variable
-        return tf.convert_to_tensor(variable)
-
+    variables = Variables()
     with session():
         if isinstance(how, Preprocessing) and how.shape == subject.shape and how.channels in (1, 3):
             encoded = tf1.placeholder(tf.string, [subject.batch_size], ENCODED)
@@ -73,14 +73,13 @@ def _write(subject: Subject, path: Path) -> None:
             inputs = {TENSORS: {INPUT: images}, ENCODED: {ENCODED: encoded}}
         else:
             inputs = {TENSORS: {INPUT: (images := placeholder(subject))}}
-        outputs = outputs_of(subject, images, hold=hold)
+        outputs = outputs_of(subject, images, hold=variables.hold)
         signatures = {
             name: tf1.saved_model.predict_signature_def(each, outputs)
             for name, each in inputs.items()
         }
-        saver = tf1.train.Saver(variables, allow_empty=True)
-        graph = tf1.train.export_meta_graph(saver_def=saver.saver_def, strip_default_attrs=True)
-    write_bundle(path.parent / VARIABLES, arrays.items(), subject.metadata)
+        graph = variables.meta_graph()
+    write_bundle(path.parent / VARIABLES, variables.arrays.items(), subject.metadata)
     graph.meta_info_def.tags.append(tf.saved_model.SERVING)
     for name, signature in signatures.items():
         graph.signature_def[name].CopyFrom(signature)

@@ -122,6 +122,36 @@ def adaptive_avg_pool2d(x: Any, output_size: Pair) -> Any:
     return avg_pool2d(x, (tall, wide))
 
 
+def interpolate(
+    x: Any,
+    size: Pair | None = None,
+    scale_factor: Any = None,
+    mode: str = "nearest",
+    align_corners: bool | None = None,
+    recompute_scale_factor: bool | None = None,
+    antialias: bool = False,
+) -> Any:
+    if size is None:
+        factors = scale_factor if isinstance(scale_factor, Sequence) else [scale_factor] * 2
+        size = [side * factor for side, factor in zip(x.shape[1:3], factors, strict=True)]
+        if any(side % 1 for side in size):
+            raise Unsupported("its scale gives no whole size")
+    if antialias or mode not in ("nearest", "nearest-exact", "bilinear"):
+        raise Unsupported("it antialiases, or is neither nearest nor bilinear")
+    resize = tf.raw_ops.ResizeBilinear if mode == "bilinear" else tf.raw_ops.ResizeNearestNeighbor
+    centred = mode != "nearest" and not align_corners
+    sides = [int(side) for side in pair(size)]
+    return resize(
+        images=x, size=sides, align_corners=bool(align_corners), half_pixel_centers=centred
+    )
+
+
+def _normalize(x: Any, p: float = 2, dim: int = 1, eps: float = 1e-12, out: None = None) -> Any:
+    if p != 2:
+        raise Unsupported("it normalises by another norm than L2")
+    return x / tf.maximum(tf.sqrt(tf.reduce_sum(x * x, _axis(x, dim), keepdims=True)), eps)
+
+
 def _dropout(x: Any, p: float = 0.5, training: bool = True, inplace: bool = False) -> Any:
     if training:
         raise Unsupported("it drops values in eval mode too; pass training=self.training")
@@ -178,6 +208,8 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     "getattr": _attribute,
     "getitem": _item,
     "dropout": _dropout,
+    "interpolate": interpolate,
+    "normalize": _normalize,
     "max_pool2d": max_pool2d,
     "avg_pool2d": avg_pool2d,
     "adaptive_avg_pool2d": adaptive_avg_pool2d,

@@ -1,4 +1,4 @@
-"""The graph that the three TensorFlow formats share, with slim's input and output names."""
+"""The graph that the TensorFlow formats share, with slim's input and output names."""
 
 import logging
 import warnings
@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 
 from torchslim.errors import UsageError
@@ -42,6 +43,25 @@ def quietly() -> Iterator[None]:
         warnings.catch_warnings(action="ignore"),
     ):
         yield
+
+
+class Variables:
+    """Holds weights as variables. TensorFlow takes a minute to load 200 MB of constants."""
+
+    def __init__(self) -> None:
+        self.arrays: dict[str, np.ndarray] = {}
+        self._variables: dict[str, Any] = {}
+
+    def hold(self, values: np.ndarray, name: str) -> Any:
+        """Adds a variable to the default graph. Its values go to `arrays`, for the checkpoint."""
+        variable = tf1.Variable(lambda: tf.zeros(values.shape), name=name, use_resource=True)
+        self.arrays[variable.op.name], self._variables[variable.op.name] = values, variable
+        return tf.convert_to_tensor(variable)
+
+    def meta_graph(self) -> Any:
+        """The default graph, with a saver for these variables."""
+        saver = tf1.train.Saver(self._variables, allow_empty=True)
+        return tf1.train.export_meta_graph(saver_def=saver.saver_def, strip_default_attrs=True)
 
 
 def input_shape(subject: Subject) -> list[int | None]:

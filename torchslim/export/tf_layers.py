@@ -77,6 +77,17 @@ def _plain_conv(graph: Graph, layer: Any, x: Any) -> Any:
     return _finish(graph, layer, _convolve(x, graph.weights(layer.weight), window, depthwise))
 
 
+def _transposed_conv(graph: Graph, layer: Any, x: Any) -> Any:
+    if layer.groups > 1 or {*layer.dilation} != {1}:
+        raise Unsupported("it has groups or dilation")
+    axes = zip(x.shape[1:3], layer.stride, layer.kernel_size, layer.output_padding, strict=True)
+    height, width = ((side - 1) * step + span + more for side, step, span, more in axes)
+    sizes = [tf.shape(x)[0], height, width, layer.out_channels]
+    y = tf.nn.conv2d_transpose(x, graph.weights(layer.weight), sizes, layer.stride, VALID)
+    y, (rows, columns) = tf.ensure_shape(y, [None, *sizes[1:]]), layer.padding
+    return _finish(graph, layer, y[:, rows : height - rows, columns : width - columns])
+
+
 def _dense(graph: Graph, layer: nn.Linear, x: Any) -> Any:
     if len(x.shape) != 2:
         raise Unsupported("its input is not one vector an image")
@@ -134,6 +145,8 @@ _BY_CLASS: dict[type[nn.Module], Translate] = {
     layers.Squeeze: _squeeze,
     layers.LocalResponseNorm: _local_response,
     nn.Conv2d: _plain_conv,
+    nn.ConvTranspose2d: _transposed_conv,
+    nn.Upsample: _as_function("interpolate", "size", "scale_factor", "mode", "align_corners"),
     nn.Linear: _dense,
     nn.BatchNorm2d: _batch_norm,  # BatchNorm1d has the same forward.
     nn.LocalResponseNorm: _local_response,

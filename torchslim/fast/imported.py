@@ -1,4 +1,4 @@
-"""The inference form of an imported graph: batch norms folded, and activations in place."""
+"""The inference form of an imported graph: each convolution takes in its batch norm and ReLU."""
 
 import copy
 from collections import Counter
@@ -8,49 +8,62 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from torchslim.fast.fused import FusedConv
 from torchslim.graphs import layers
 from torchslim.graphs.lowering import Ref, Step
 from torchslim.graphs.net import ImportedNet
+from torchslim.nets.window import SAME, VALID, Window
 
-_IN_PLACE = F.relu, F.relu6
+_ACTIVATIONS = {F.relu: nn.ReLU, F.relu6: nn.ReLU6}
 
 
 @torch.no_grad()
 def optimized_graph(model: ImportedNet) -> ImportedNet:
     """A copy that gives the same outputs faster. It no longer trains or saves."""
     twin = copy.deepcopy(model, {id(model.other_variables): {}}).eval().requires_grad_(False)
-    steps, first = list(twin.steps), len(twin.input_shapes)
+    first, fused = len(twin.input_shapes), nn.ModuleList()
     reads = Counter(
-        [*twin.results.values(), *(a for step in steps for a in step.arguments if type(a) is Ref)]
+        [*twin.results.values(), *(a for s in twin.steps for a in s.arguments if type(a) is Ref)]
     )
-    makers: dict[int, nn.Module] = {}  # The layers whose fresh results these are.
-    for number, (target, arguments, name) in enumerate(steps, first):
-        source = arguments[0] if arguments and type(arguments[0]) is Ref else None
-        maker = makers.get(source.index) if source and reads[source] == 1 else None
-        layer = twin.get_submodule(target) if isinstance(target, str) else None
-        if type(layer) is layers.BatchNorm and type(maker) is layers.Conv2d and layer.axis == 1:
-            _fold(layer, maker)
-            steps[number - first], makers[number] = Step(_unchanged, arguments, name), maker
-        elif isinstance(layer, layers.Conv2d | layers.BatchNorm | nn.Linear):
-            makers[number] = layer
-        elif target in _IN_PLACE and maker:
-            steps[number - first] = Step(target, (source, True), name)
-    twin.steps, twin.held = steps, dict.fromkeys(twin.held, "the original of an optimised layer")
-    return twin.to(memory_format=torch.channels_last)
+    unfinished: dict[Ref, FusedConv] = {}  # Those that can take in the one step that reads them.
+    for number, (target, arguments, name) in enumerate(twin.steps):
+        layer: Any = twin.get_submodule(target) if isinstance(target, str) else None
+        conv = unfinished.get(arguments[0]) if arguments and type(arguments[0]) is Ref else None
+        if type(layer) is layers.Conv2d and (window := _window_of(layer)):
+            bias = layer.weight.new_zeros(len(layer.weight)) if layer.bias is None else layer.bias
+            fused.append(
+                conv := FusedConv(layer.weight.data, bias.data, window, layer.groups, None)
+            )
+            twin.steps[number] = Step(f"fused.{len(fused) - 1}", arguments, name)
+            del layer.weight
+        elif conv and type(layer) is layers.BatchNorm and layer.axis == 1:
+            statistics = layer.running_mean, layer.running_var, layer.eps, layer.weight, layer.bias
+            folded = nn.utils.fuse_conv_bn_weights(conv.weight, conv.bias, *statistics)  # type: ignore[arg-type]
+            conv.weight, conv.bias = (each.data for each in folded)
+            twin.steps[number] = Step(_unchanged, arguments, name)
+        elif conv and target in _ACTIVATIONS:
+            conv.activation = _ACTIVATIONS[target](inplace=True)
+            twin.steps[number] = Step(_unchanged, arguments, name)
+            continue
+        else:
+            continue
+        if reads[Ref(first + number)] == 1:
+            unfinished[Ref(first + number)] = conv
+    twin.fused = fused
+    return twin
 
 
-def _fold(norm: Any, conv: layers.Conv2d) -> None:
-    weight, bias = nn.utils.fuse_conv_bn_weights(
-        conv.weight,
-        conv.bias,
-        norm.running_mean,
-        norm.running_var,
-        norm.eps,
-        norm.weight,
-        norm.bias,
+def _window_of(conv: layers.Conv2d) -> Window | None:
+    """A convolution's geometry, if it is one that the zoo's layers could have."""
+    (stride, other_stride), (rate, other_rate) = conv.stride, conv.dilation
+    same = Window((conv.kernel_size[0], conv.kernel_size[1]), stride, SAME, rate)
+    if (stride, rate) != (other_stride, other_rate):
+        return None
+    if conv.pad == SAME or (stride == 1 and conv.pad == (same.pads(0, 1), same.pads(1, 1))):
+        return same
+    return (
+        Window(same.kernel, stride, VALID, rate) if conv.pad in (VALID, ((0, 0), (0, 0))) else None
     )
-    del conv.weight, conv.bias
-    conv.weight, conv.bias = weight, bias
 
 
 def _unchanged(x: Tensor) -> Tensor:

@@ -45,7 +45,7 @@ def find_outputs(graph: Graph) -> dict[str, str]:
     found = _feeding_a_loss(forward, nodes, learnt)
     is_training = bool(found) or any(map(_is_update, nodes.values()))
     found = found or ([] if is_training else last)
-    # Several classifiers are the heads of one net, unless they are copies of it for several GPUs.
+    # Several classifiers are one net's heads, unless they are its copies for several GPUs.
     are_heads = all(
         feeds_a_softmax(graph, each) and not _REPLICA.search(each) for each in found[:_MOST_OUTPUTS]
     )
@@ -54,8 +54,8 @@ def find_outputs(graph: Graph) -> dict[str, str]:
     layers = [node.name for node in forward if node.op in ("BiasAdd", "Softmax", *LAYER_OPS)]
     if not (candidates := found or [*last, *layers[-3:]]):
         raise CheckpointError(
-            "The graph has no convolution or dense layer. Save it with a serving signature, or name "
-            "its --outputs."
+            "The graph has no convolution or dense layer. Save it with a serving signature, or "
+            "name its --outputs."
         )
     raise CheckpointError(
         f"Which tensors are the graph's outputs? Name them with --outputs. The candidates are "
@@ -150,10 +150,13 @@ def _is_sizes(nodes: Mapping[str, Node], tensor: str) -> bool:
 
 def logits_of(nodes: Mapping[str, Node], tensor: str) -> str | None:
     """The input of the softmax that gives `tensor`, if one does."""
+    reshaped = False
     for _ in range(16):
         node = nodes[node_name(tensor)]
-        if node.op == "Softmax":
-            return node.inputs[0]
+        if node.op == "Softmax":  # slim's flattens a map into rows, and restores its shape after.
+            source = nodes[node_name(node.inputs[0])]
+            return (source if reshaped and source.op == "Reshape" else node).inputs[0]
+        reshaped |= node.op == "Reshape"
         if node.op not in ("Identity", "IdentityN", "Reshape", "Squeeze"):
             break
         tensor = node.inputs[output_index(tensor)]

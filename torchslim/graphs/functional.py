@@ -60,6 +60,11 @@ def squared_difference(a: Any, b: Any) -> Tensor:
     return (a - b) ** 2
 
 
+def add_to_channels(x: Tensor, bias: Tensor) -> Tensor:
+    """Adds a bias to a tensor of any rank that has its channels first."""
+    return x + bias.view(-1, *[1] * (x.ndim - 2))
+
+
 def add_n(*parts: Tensor) -> Tensor:
     return sum(parts[1:], parts[0])
 
@@ -168,7 +173,7 @@ def strided_slice(x: Tensor, begin: Ints, end: Ints, steps: Ints, *masks: int) -
 
 
 def gather(x: Tensor, indices: Tensor, axis: Ints = 0) -> Tensor:
-    return x[(*[slice(None)] * (ints(axis) % x.ndim), indices.long())]
+    return x[(slice(None),) * (ints(axis) % x.ndim) + (indices.long(),)]
 
 
 def tile(x: Tensor, times: Ints) -> Tensor:
@@ -327,8 +332,11 @@ def in_batches_of(size: int, run: Any, *inputs: Tensor) -> Any:
     for start in range(0, count, size):
         rows = torch.arange(start, start + size).clamp(max=count - 1)
         results.append(run(*(x[rows] if x.ndim else x for x in inputs)))
-    # An output that has lost its batch axis gets one back.
-    return [
-        (torch.cat(parts) if parts[0].shape[:1] == (size,) else torch.stack(parts))[:count]
-        for parts in zip(*results, strict=True)
-    ]
+    joined = []
+    for parts in zip(*results, strict=True):
+        rows_each = len(parts[0]) // size if parts[0].ndim else 0
+        lost_its_batch = not rows_each or (size == 1 and rows_each > 1)
+        joined.append(
+            torch.stack(parts) if lost_its_batch else torch.cat(parts)[: count * rows_each]
+        )
+    return joined

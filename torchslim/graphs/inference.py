@@ -11,6 +11,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 import torch
 
+from torchslim.errors import CheckpointError
 from torchslim.graphs.graph import (
     BOOL,
     FLOAT,
@@ -42,6 +43,8 @@ _PASSING = (
     *("EnsureShape", "Snapshot", "Print", "PlaceholderWithDefault"),
 )
 _FEEDING = re.compile(r"IteratorGetNext.*|QueueDequeue.*|Decode(Jpeg|Png|Bmp|Image)")
+_OF_TRAINING = re.compile("FusedBatchNorm|Random|Assign|Mean$|SquaredDifference")
+_TRUE_IN_TRAINING = re.compile("train|phase|learning|dropout", re.IGNORECASE)
 _TRUE_IN_INFERENCE = re.compile("test|infer|eval|determin", re.IGNORECASE)
 
 Read = Callable[[Node], np.ndarray]
@@ -70,6 +73,11 @@ def for_inference(
 ) -> Inference:
     """Works out the inference graph. `inputs` are tensors to cut at, beside the placeholders."""
     first = _Pass(graph, read, inputs, outputs, flipped=False)
+    if first.unexplained_flags and not first.switches_training():
+        raise CheckpointError(
+            f"The graph's flag {first.unexplained_flags[0]} has no default, and does not switch "
+            "training on. Name the tensor that it chooses with --inputs, or fix its value."
+        )
     if first.training_branches:  # Then its flags mean the opposite of what their names suggest.
         second = _Pass(graph, read, inputs, outputs, flipped=True)
         if second.training_branches < first.training_branches:
@@ -100,7 +108,7 @@ class _Pass:
         self._dead: set[str] = set()  # Nodes in a branch that is not taken.
         self._dead_outputs: set[str] = set()  # Of the switches that lead there.
         self._unbatched: set[str] = set()  # Single images, which we turn into batches.
-        self.training_branches = 0
+        self.training_branches, self.unexplained_flags = 0, list[str]()
         self.result = result = Inference({}, {}, [], {}, {}, set())
         self._nodes, cut_nodes = result.nodes, set(map(node_name, cuts))
 
@@ -133,11 +141,8 @@ class _Pass:
         node, name = replace(original, inputs=inputs), original.name
         first = self._node(inputs[0]) if inputs else node
         is_placeholder = node.op in ("Placeholder", "PlaceholderV2", "PlaceholderWithDefault")
-        if is_placeholder and node.get("dtype") == BOOL:
-            self.result.feeds[name] = np.array(
-                bool(_TRUE_IN_INFERENCE.search(name)) != self._flipped
-            )
-            self._nodes[name] = Node.constant(name, self.result.feeds[name])
+        if is_placeholder and node.get("dtype") == BOOL and not node.get("shape"):
+            self._add_flag(name, first)
         elif is_placeholder and (not inputs or self._stands_for_images(node, first)):
             self._add_inputs(node)
         elif node.op in VARIABLES:
@@ -162,6 +167,20 @@ class _Pass:
             is_elementwise = node.op in OPERATIONS and OPERATIONS[node.op].inputs == "e"
             if is_elementwise and self._unbatched.intersection(inputs):
                 self._unbatched.add(name)
+
+    def _add_flag(self, name: str, default: Node) -> None:
+        """Fixes a flag at its value in inference: by its name, else at its default."""
+        value = bool(_TRUE_IN_INFERENCE.search(name))
+        if not (value or _TRUE_IN_TRAINING.search(name)):
+            value = default.op == "Const" and bool(default.values())
+            self.unexplained_flags += [] if default.op == "Const" else [name]
+        self.result.feeds[name] = np.array(value != self._flipped)
+        self._nodes[name] = Node.constant(name, self.result.feeds[name])
+
+    def switches_training(self) -> bool:
+        """Whether a branch holds what only training does."""
+        ops = {self._graph.nodes[name].op for name in self._dead}
+        return bool(self.training_branches or any(map(_OF_TRAINING.match, ops)))
 
     def _stands_for_images(self, node: Node, default: Node) -> bool:
         """Whether a placeholder's default is a queue or a dummy, and not the rest of the net."""

@@ -34,20 +34,30 @@ class ConvTranspose2d(nn.ConvTranspose2d):
 
 
 class BatchNorm(nn.BatchNorm2d):
-    """Normalises the channels along `axis`, at any rank. It may lack a gamma or a beta."""
+    """Normalises the channels along `axis`, at any rank. It may lack a gamma or a beta.
+
+    A `frozen` one uses its stored statistics in training too.
+    """
 
     def __init__(
-        self, channels: int, eps: float, axis: int = 1, gamma: bool = True, beta: bool = True
+        self,
+        channels: int,
+        eps: float,
+        axis: int = 1,
+        gamma: bool = True,
+        beta: bool = True,
+        frozen: bool = False,
     ) -> None:
         super().__init__(channels, eps)
-        self.axis, self.num_batches_tracked = axis, None
+        self.axis, self.frozen, self.num_batches_tracked = axis, frozen, None
         for name, wanted in ("weight", gamma), ("bias", beta):
             if not wanted:
                 self.register_parameter(name, None)
 
     def forward(self, x: Tensor) -> Tensor:
         x = x.movedim(self.axis, 1)
-        training = self.training and x.numel() > x.shape[1]  # One value has no variance.
+        has_variance = x.numel() > x.shape[1]
+        training = self.training and has_variance and not self.frozen
         statistics = self.running_mean, self.running_var
         y = F.batch_norm(
             x, *statistics, self.weight, self.bias, training, self.momentum or 0, self.eps

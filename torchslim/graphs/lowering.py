@@ -4,12 +4,12 @@ Maps are NCHW from the input on, for as long as the operations allow. Any other 
 TensorFlow's layout, and a step that permutes is added where the two meet.
 """
 
-import keyword
 import math
 import operator
 import re
 from collections.abc import Collection
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,6 +21,7 @@ from torchslim.graphs import functional as fn
 from torchslim.graphs import layers
 from torchslim.graphs.endpoints import refusal
 from torchslim.graphs.graph import LAYER_OPS, STRING, Graph, Node, node_name, output_index
+from torchslim.graphs.holding import Holder, scope_of
 from torchslim.graphs.inference import RATE, Inference
 from torchslim.graphs.operations import (
     FUSED_BATCH_NORMS,
@@ -36,7 +37,6 @@ from torchslim.graphs.operations import (
 )
 from torchslim.graphs.patterns import BATCH_NORM, is_plain_layer, readers, with_layers
 
-_STATISTIC = re.compile(r"moving_|running_|(mean|var|variance|min|max)$|EMA|MovingAverage")
 _NCHW_AXIS = 0, 2, 3, 1  # Where each of NHWC's axes goes.
 
 
@@ -78,17 +78,17 @@ def has_planar_input(node: Node) -> bool:
 
 
 class Lowering:
-    """Builds `layers` and `steps`. `reserved` are names that no layer may take."""
+    """Builds `steps`, and the layers in `holder`. `reserved` are names that no layer may take."""
 
     def __init__(self, graph: Graph, inference: Inference, reserved: Collection[str]) -> None:
         if reasons := unsupported_in(inference):
             raise refusal(inference.nodes, reasons)
-        self.layers: dict[str, nn.Module] = {}
         self.steps: list[Step] = []
-        self.held: dict[str, str] = {}  # From each constant that a layer holds to its key there.
-        self._graph, self._inference, self._reserved = graph, inference, reserved
+        self.literal_steps: dict[int, Step] = {}  # Those that were rewritten to take any batch.
+        self._inference = inference
         self._nodes = with_layers(inference.nodes, inference.outputs)
         self._uses = readers(self._nodes, inference.outputs)
+        self.holder = Holder(graph, inference.variables, self._uses, reserved)
         self._values: dict[str, Value] = {}
         self._converted: dict[tuple[Ref, Any], Ref] = {}
         self.planar: set[str] = set()  # Tensors that the graph itself has channels first.
@@ -139,9 +139,8 @@ class Lowering:
             array = node.values()
             return self._call(fn.constant, tensor, array.tolist(), torch_dtype(array.dtype), like)
         if tensor not in self._values:
-            layer = self._layer(layers.Variable, *node.values().shape)
-            path = self._register(layer, tensor)
-            self._hold(path, "value", node, node.values(), by_default=False)
+            path = self.holder.add(tensor, layers.Variable, *node.values().shape)
+            self.holder.hold(path, "value", node)
             self._values[tensor] = Value(self._call(path, tensor), False)
         ref, is_nchw = self._values[tensor]
         return self._convert(fn.to_nhwc, tensor, ref) if is_nchw else ref
@@ -161,7 +160,8 @@ class Lowering:
 
     def _set(self, node: Node, ref: Ref, is_nchw: bool) -> None:
         self._values[node.name] = Value(ref, is_nchw and not is_planar(node))
-        if is_planar(node):
+        keeps_layout = not is_nchw and node.op not in ("Transpose", "Shape", "Size", "Rank")
+        if is_planar(node) or (keeps_layout and self.planar.intersection(node.inputs)):
             self.planar.add(node.name)
 
     def _lower(self, node: Node) -> None:
@@ -176,12 +176,10 @@ class Lowering:
         elif node.op in FUSED_BATCH_NORMS:
             self._add_batch_statistics(node)
         elif node.op == "Identity":
-            layer = self._layer(nn.Dropout, round(node.get(RATE), 6))
+            path = self.holder.add(scope_of(node.name), nn.Dropout, round(node.get(RATE), 6))
             is_nchw, (source,) = self._is_nchw(node.inputs[0]), node.inputs
             x = self._map(source) if is_nchw else self._tensor(source)
-            self._set(
-                node, self._call(self._register(layer, _scope(node.name)), node.name, x), is_nchw
-            )
+            self._set(node, self._call(path, node.name, x), is_nchw)
         elif operation_of(node)[0].inputs == "e":
             self._add_elementwise(node)
         elif not self._add_on_maps(node):
@@ -190,9 +188,13 @@ class Lowering:
     def _add_elementwise(self, node: Node) -> None:
         operation, inputs = operation_of(node)
         arrays = [self._constant(each) for each in inputs]
-        on_maps = any(map(self._is_nchw, inputs)) and all(
-            self._is_nchw(each) if array is None else array.ndim <= 4
-            for each, array in zip(inputs, arrays, strict=True)
+        on_maps = (
+            not is_planar(node)
+            and any(map(self._is_nchw, inputs))
+            and all(
+                self._is_nchw(each) if array is None else array.ndim <= 4
+                for each, array in zip(inputs, arrays, strict=True)
+            )
         )
         like = next((self._values[each].ref for each in inputs if each in self._values), None)
         arguments: list[Any] = []
@@ -202,17 +204,14 @@ class Lowering:
                 arguments.append(array.item())
             elif array is None:
                 arguments.append(self._map(each) if on_maps else self._tensor(each))
-            elif is_planar(node):  # A bias.
-                arguments.append(self._call(fn.reshape, each, self._tensor(each, like), [-1, 1, 1]))
             else:
                 ref = self._tensor(each, like)
                 arguments.append(
                     self._convert(fn.per_channel, each, ref) if on_maps and array.ndim else ref
                 )
-        ref = self._call(operation.function, node.name, *arguments, *operation.attributes(node))
+        function = fn.add_to_channels if is_planar(node) else operation.function
+        ref = self._call(function, node.name, *arguments, *operation.attributes(node))
         self._set(node, ref, on_maps)
-        if self.planar.intersection(inputs):
-            self.planar.add(node.name)
 
     def _add_on_maps(self, node: Node) -> bool:
         """Adds an operation along some axes in NCHW, if all that it reads is so."""
@@ -248,6 +247,7 @@ class Lowering:
         arguments = [ways[kind](each) for kind, each in zip(kinds, inputs, strict=False)]
         function, arguments = operation.function, [*arguments, *operation.attributes(node)]
         self._require_bounded(node)
+        literal = Step(function, tuple(arguments), node.name)
         sizes = arguments[1] if node.op in ("Reshape", "Squeeze", "Transpose") else None
         if (
             node.op == "Reshape"
@@ -259,8 +259,10 @@ class Lowering:
             function, arguments[1] = fn.reshape_each, sizes[1:]
         elif node.op == "Squeeze" and not sizes and self._is_nchw(inputs[0]):
             function, arguments = fn.squeeze_each, arguments[:1]
-        elif node.op == "Transpose" and sizes == [0, 3, 1, 2] and self._is_nchw(inputs[0]):
+        elif node.op == "Transpose" and sizes == [0, 3, 1, 2]:
             self.planar.add(node.name)
+        if function is not literal.target:
+            self.literal_steps[len(self.steps)] = literal
         ref = self._call(function, node.name, *arguments)
         if node.op not in SEVERAL_OUTPUTS:
             self._set(node, ref, kinds[0] == "m")
@@ -272,6 +274,7 @@ class Lowering:
         for tensor in sorted(each for each in read if node_name(each) == node.name):
             part = self._call(operator.getitem, tensor, ref, output_index(tensor))
             self._values[tensor] = Value(part, False)
+            self.planar |= {tensor} if self.planar.intersection(inputs) else set()
 
     def _require_bounded(self, node: Node) -> None:
         if not re.fullmatch("Fill|Tile|Range|.*Pad.*|Resize.*|SpaceToBatchND", node.op):
@@ -292,33 +295,27 @@ class Lowering:
 
     def _add_weighted(self, node: Node) -> None:
         kernel, biased = self._nodes[node.inputs[1]], "_biased" in node.attrs
-        array = kernel.values()
+        array, depthwise = kernel.values(), node.op == "DepthwiseConv2dNative"
+        add = partial(self.holder.add, self.holder.scope_of(kernel.name, node.name), bias=biased)
         if node.op == "MatMul":
-            layer, weight = self._layer(nn.Linear, *array.shape, bias=biased), array.T
+            path, weight = add(nn.Linear, *array.shape), array.T
             arguments = [self._tensor(node.inputs[0])]
         else:
-            depthwise = node.op == "DepthwiseConv2dNative"
             weight = fn.torch_kernel(torch.from_numpy(array), depthwise).numpy()
-            options = {"stride": spatial(node, "strides"), "pad": padding_of(node), "bias": biased}
+            options = {"stride": spatial(node, "strides"), "pad": padding_of(node)}
             if node.op == "Conv2DBackpropInput":
-                layer = self._layer(
-                    layers.ConvTranspose2d, *weight.shape[:2], array.shape[:2], **options
-                )
+                path = add(layers.ConvTranspose2d, *weight.shape[:2], array.shape[:2], **options)
                 arguments = [self._map(node.inputs[2], node), self._output_sizes(node)]
             else:
                 options |= {"groups": array.shape[2]} if depthwise else {}
-                options |= (
-                    {"dilation": rate} if (rate := spatial(node, "dilations")) != (1, 1) else {}
-                )
-                layer = self._layer(
-                    layers.Conv2d, array.shape[2], len(weight), array.shape[:2], **options
-                )
-                layer.is_depthwise, arguments = depthwise, [self._map(node.inputs[0], node)]  # type: ignore[assignment]
-        path = self._register(layer, self._scope_of(kernel.name, node.name))
-        self._hold(path, "weight", kernel, weight)
+                if (rate := spatial(node, "dilations")) != (1, 1):
+                    options["dilation"] = rate
+                path = add(layers.Conv2d, array.shape[2], len(weight), array.shape[:2], **options)
+                self.holder.layers[path].is_depthwise = depthwise  # type: ignore[assignment]
+                arguments = [self._map(node.inputs[0], node)]
+        self.holder.hold(path, "weight", kernel, weight)
         if biased:
-            bias = self._nodes[node.inputs[-1]]
-            self._hold(path, "bias", bias, bias.values())
+            self.holder.hold(path, "bias", self._nodes[node.inputs[-1]])
         self._set(node, self._call(path, node.name, *arguments), node.op != "MatMul")
 
     def _output_sizes(self, node: Node) -> Any:
@@ -363,13 +360,13 @@ class Lowering:
             key: False for key, name in zip(("gamma", "beta"), names, strict=False) if not name
         }
         channels, epsilon = self._nodes[names[2]].values().size, float(f"{node.get('epsilon'):.7g}")
-        layer = self._layer(layers.BatchNorm, channels, epsilon, **options)
-        path = self._register(layer, self._scope_of(names[2], _scope(node.name)))
-        for attribute, name in zip(
-            ("weight", "bias", "running_mean", "running_var"), names, strict=True
-        ):
+        options |= {} if all(map(self.holder.can_go_back, names[2:])) else {"frozen": True}
+        scope = self.holder.scope_of(names[2], scope_of(node.name))
+        path = self.holder.add(scope, layers.BatchNorm, channels, epsilon, **options)
+        attributes = "weight", "bias", "running_mean", "running_var"
+        for attribute, name in zip(attributes, names, strict=True):
             if name:
-                self._hold(path, attribute, self._nodes[name], self._nodes[name].values())
+                self.holder.hold(path, attribute, self._nodes[name])
         self._set(node, self._call(path, node.name, x), on_maps)
 
     def _is_shared_variable(self, name: str) -> bool:
@@ -381,61 +378,3 @@ class Lowering:
         gamma, beta = (self._tensor(name, x) for name in node.inputs[1:3])
         arguments = x, None, None, gamma, beta, True, 0.0, node.get("epsilon", 1e-4)
         self._set(node, self._call(nn.functional.batch_norm, node.name, *arguments), True)
-
-    @staticmethod
-    def _layer(kind: type[nn.Module], *arguments: Any, **options: Any) -> nn.Module:
-        """Makes a layer with no storage. It remembers the call, for generated source."""
-        with torch.device("meta"):
-            layer = kind(*arguments, **options)
-        layer.made_with, layer.tensorflow_names = (arguments, options), {}  # type: ignore[assignment]
-        return layer
-
-    def _register(self, layer: nn.Module, scope: str) -> str:
-        parts = [
-            part for part in scope.split("/") if not re.match("(Stateful)?PartitionedCall", part)
-        ]
-        stem = path = ".".join(self._identifier(part) for part in parts or ["layer"])
-        number = 0
-        while path in self.layers:
-            path = f"{stem}_{(number := number + 1)}"
-        self.layers[path] = layer
-        return path
-
-    def _scope_of(self, weight: str, otherwise: str) -> str:
-        """The scope of a weight. A traced function's lie under the operations that read them."""
-        key = self._graph.key_of(weight)
-        return _scope(weight if "/.ATTRIBUTES/" in key else key, otherwise)
-
-    def _identifier(self, name: str) -> str:
-        name = re.sub(r"\W", "_", name, flags=re.ASCII)
-        name = name if name[:1].isalpha() else f"n{name}"
-        return f"{name}_" if name in self._reserved or keyword.iskeyword(name) else name
-
-    def _hold(
-        self, path: str, attribute: str, node: Node, array: np.ndarray, by_default: bool = True
-    ) -> None:
-        """Gives a layer a constant's values, to train if the graph trained them or does not say."""
-        layer: Any = self.layers[path]
-        graph, variables = self._graph, self._inference.variables
-        tensor = torch.tensor(np.ascontiguousarray(array)).reshape(getattr(layer, attribute).shape)
-        # A frozen graph can take any constant back. A checkpoint has a place only for variables.
-        is_usual = by_default and self._uses[node.name] == 1 and not graph.variables
-        is_state = node.name in variables or is_usual
-        if graph.trainable is not None:
-            trains = node.name in graph.trainable
-        else:
-            trains = is_state and (by_default or not _STATISTIC.search(node.name))
-        delattr(layer, attribute)
-        if trains and not attribute.startswith("running_"):
-            layer.register_parameter(attribute, nn.Parameter(tensor))
-        else:
-            layer.register_buffer(attribute, tensor, persistent=is_state)
-        if is_state:
-            layer.tensorflow_names[attribute] = graph.key_of(node.name)
-            self.held[node.name] = f"{path}.{attribute}"
-
-
-def _scope(name: str, otherwise: str | None = None) -> str:
-    """The scope that a node lies in."""
-    name = re.sub(r"(/(cond|batchnorm|dropout)(_\d+)?)+(/[^/]*)$", r"\4", name)
-    return name.rpartition("/")[0] or otherwise or name

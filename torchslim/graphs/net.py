@@ -16,7 +16,7 @@ from torchslim.graphs import functional as fn
 from torchslim.graphs import layers
 from torchslim.graphs.description import describe, described_graph
 from torchslim.graphs.endpoints import downstream
-from torchslim.graphs.graph import Graph, Node, node_name
+from torchslim.graphs.graph import Graph, Node, node_name, shape_attr
 from torchslim.graphs.inference import PIXELS, Inference, Read, for_inference
 from torchslim.graphs.lowering import Lowering, Ref, Step, has_planar_input
 from torchslim.io.dtypes import DTYPE_OF_NUMBER
@@ -25,6 +25,7 @@ from torchslim.nets.model import Model
 
 GRAPH = "graph"  # Its name, where a zoo's net has its own.
 _PROBED_SIDE = 96  # For a graph that takes any size.
+_MOST_PROBED = 1 << 24  # Values in a batch. A larger one is not tried at other sizes.
 _AFTER_A_HEAD = (
     fn.to_nhwc,
     fn.to_nchw,
@@ -48,6 +49,8 @@ class ImportedNet(Model):
     """The calls that `forward` makes, in order."""
     input_shapes: dict[str, list[int] | None]
     """For each input, its sizes as the caller gives them; -1 is any."""
+    last_reads: dict[int, int]
+    """For each value, the last step that reads it; -1 for an output."""
     takes_pixels: bool
     """Whether the graph scales its input itself, from 0 to 255."""
     other_variables: dict[str, np.ndarray]
@@ -74,17 +77,24 @@ class ImportedNet(Model):
         lowered = Lowering(graph, inference, _RESERVED)
         self.name, self.steps, self.other_variables = GRAPH, lowered.steps, {}
         self.results = dict(zip(outputs, lowered.outputs, strict=True))
-        self.held = lowered.held
+        self.held, self.literal_steps = lowered.holder.held, lowered.literal_steps
+        steps = enumerate(self.steps, len(order))
+        self.last_reads = {
+            a.index: n for n, step in steps for a in step.arguments if type(a) is Ref
+        }
+        self.last_reads |= {ref.index: -1 for ref in self.results.values()}
         pairs = zip(outputs, inference.outputs, strict=True)
         self.planar_outputs = {key for key, tensor in pairs if tensor in lowered.planar}
-        for path in sorted(lowered.layers, key=lambda path: path.count(".")):
-            self._place(path, lowered.layers[path])
+        for path in sorted(lowered.holder.layers, key=lambda path: path.count(".")):
+            self._place(path, lowered.holder.layers[path])
 
         placeholders = {keys.get(tensor, tensor): inference.nodes[name] for name, tensor in order}
         self.input_shapes = {key: _channels_first(node) for key, node in placeholders.items()}
         first, shape = next(iter(placeholders.values())), next(iter(self.input_shapes.values()))
         self.takes_pixels = first.get(PIXELS)
-        convolutions = (layer for layer in lowered.layers.values() if isinstance(layer, nn.Conv2d))
+        convolutions = (
+            layer for layer in lowered.holder.layers.values() if isinstance(layer, nn.Conv2d)
+        )
         channels, height, width = shape[1:] if shape and len(shape) == 4 else (-1, -1, -1)
         self.in_channels = (
             channels if channels > 0 else getattr(next(convolutions, None), "in_channels", 3)
@@ -134,20 +144,13 @@ class ImportedNet(Model):
 
     def _run(self, *inputs: Tensor) -> list[Tensor]:
         values: dict[int, Any] = dict(enumerate(inputs))
-        last_reads = self.last_reads()
         for number, (target, arguments, _) in enumerate(self.steps, len(inputs)):
             call = self.get_submodule(target) if isinstance(target, str) else target
             values[number] = call(*(values[a.index] if type(a) is Ref else a for a in arguments))
             for each in arguments:  # So that inference holds few maps at a time.
-                if type(each) is Ref and last_reads[each.index] == number:
+                if type(each) is Ref and self.last_reads[each.index] == number:
                     values.pop(each.index, None)
         return [values[ref.index] for ref in self.results.values()]
-
-    def last_reads(self) -> dict[int, int]:
-        """For each value, the last step that reads it; -1 for an output."""
-        steps = enumerate(self.steps, len(self.input_shapes))
-        reads = {a.index: n for n, step in steps for a in step.arguments if type(a) is Ref}
-        return reads | {ref.index: -1 for ref in self.results.values()}
 
     def sample_inputs(self, count: int, side: int = _PROBED_SIDE) -> list[Tensor]:
         """Seeded noise for each input, with `side` where the graph leaves a size open."""
@@ -160,23 +163,40 @@ class ImportedNet(Model):
             samples.append((noise * 255).round() if self.takes_pixels else noise * 2 - 1)
         return samples
 
+    def fix_the_batch(self, size: int | None) -> None:
+        """Makes it run just as the graph does, in batches of `size`. None changes nothing."""
+        if size:
+            self.options["batch_size"] = int(size)
+            self.steps = [self.literal_steps.get(n, step) for n, step in enumerate(self.steps)]
+
+    @torch.no_grad()
     def free_the_batch(self) -> None:
-        """Tries a graph that states its batch size on others. If that fails, it runs in batches."""
+        """Tries a graph that states its batch size on others, and fixes the batch if that fails."""
         shape = next(iter(self.input_shapes.values()))
-        if not shape or shape[0] < 1 or math.prod(map(abs, shape[1:])) > 1 << 26:
+        if not shape or (size := shape[0]) < 1:
             return
+        steps = self.steps
+        self.fix_the_batch(size)
+        if math.prod(map(abs, shape)) > _MOST_PROBED:
+            return
+        fixed = self.steps
         try:
-            with torch.no_grad():
-                pairs = self.sample_inputs(2)
-                ones = [x[:1] if x.ndim else x for x in pairs]
-                results = list(zip(self._run(*pairs), self._run(*ones), strict=True))
-            if all(
-                a.shape == (2, *b.shape[1:]) and len(b) == 1 and agree(a[:1], b) for a, b in results
-            ):
-                return
+            samples = self.sample_inputs(size + 1)
+            expected = fn.in_batches_of(size, self._run, *samples)
+            self.steps = steps
+            is_free = all(
+                all(
+                    map(
+                        agree,
+                        self._run(*(x[:n] if x.ndim else x for x in samples)),
+                        (y[:n] for y in expected),
+                    )
+                )
+                for n in (1, 2)
+            )
         except (RuntimeError, IndexError, ValueError):
-            pass
-        self.options["batch_size"] = shape[0]
+            is_free = False
+        self.steps, self.options["batch_size"] = (steps, None) if is_free else (fixed, size)
 
     @property
     def head_names(self) -> list[str]:
@@ -212,6 +232,16 @@ class ImportedNet(Model):
             name: np.zeros((*arrays[name].shape[:-1], num_classes), np.float32) for name in names
         }
         graph, read = self.as_graph(arrays)
+        slots = [
+            node
+            for node in graph.variables
+            if node.name.rpartition("/")[0] in names and node.get("shape")
+        ]
+        for slot in slots:
+            graph.nodes[slot.name] = slot.with_attrs(
+                shape=shape_attr([*slot.get("shape")[:-1], num_classes])
+            )
+            self.other_variables.pop(graph.key_of(slot.name), None)
         for name in downstream(graph.nodes, lambda node: node.name in names):
             node = graph.nodes[name]
             sizes = graph.nodes[node_name(node.inputs[1])] if node.op == "Reshape" else node
@@ -222,8 +252,8 @@ class ImportedNet(Model):
         head: Any = fresh.get_submodule(path)
         nn.init.xavier_uniform_(head.weight)
         self._place(path, head.to(old.weight.device, old.weight.dtype).train(self.training))
-        self.options = fresh.options | {"batch_size": self.options["batch_size"]}
-        self.steps, self.num_classes = fresh.steps, num_classes
+        fresh.fix_the_batch(self.options["batch_size"])
+        self.options, self.steps, self.num_classes = fresh.options, fresh.steps, num_classes
         self.labels = self.earlier_labels = self.label_ids = None
 
     def arrays(self) -> dict[str, np.ndarray]:
@@ -272,6 +302,10 @@ _RESERVED = {
     *Model.__annotations__,
     *(
         "results",
+        "literal_steps",
+        "frozen",
+        "axis",
+        "fused",
         "planar_outputs",
         "held",
         "pad",

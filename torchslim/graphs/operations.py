@@ -199,7 +199,9 @@ def dequantize(node: Node, codes: np.ndarray, low: float, high: float) -> np.nda
     values, step = codes.astype(np.float32), np.float32((high - low) / (kind.max - kind.min))
     if mode == "SCALED":
         least = kind.min + node.get("narrow_range", False)
-        return values * np.float32(max(high / kind.max, low / least if kind.min else 0))
+        return values * np.float32(
+            max(high / kind.max, low / least) if kind.min else high / kind.max
+        )
     if mode == "MIN_COMBINED":
         return (values - kind.min) * step + np.float32(low)
     # This mode moves the range so that zero is on the grid. A range too small for that is zero.

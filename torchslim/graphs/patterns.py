@@ -40,8 +40,23 @@ def dropout_in(node: Node, find: Find) -> tuple[str, Node, bool] | None:
         if setting and scaled.op in ("RealDiv", "Div", "Mul"):
             while setting.op == "Sub" and find(setting.inputs[0]).op == "Const":  # One minus it.
                 setting, keeps = find(setting.inputs[1]), not keeps
-            return scaled.inputs[0], setting, keeps
+            for x, factor in [scaled.inputs, scaled.inputs[::-1]][: 1 + (scaled.op == "Mul")]:
+                if _makes_up_for(find(factor), setting, keeps, find):
+                    return x, setting, keeps
     return None
+
+
+def _makes_up_for(factor: Node, setting: Node, keeps: bool, find: Find, depth: int = 4) -> bool:
+    """Whether a factor is the share that a dropout keeps, or its inverse."""
+    if factor.name == setting.name:
+        return True
+    if factor.op == setting.op == "Const" and factor.values().size == setting.values().size == 1:
+        kept = float(setting.values().item()) if keeps else 1 - float(setting.values().item())
+        return bool(np.isclose(factor.values().item(), [kept, 1 / max(kept, 1e-9)]).any())
+    is_arithmetic = depth and factor.op in ("Sub", "RealDiv", "Div", "Reciprocal")
+    return bool(is_arithmetic) and any(
+        _makes_up_for(find(each), setting, keeps, find, depth - 1) for each in factor.inputs
+    )
 
 
 def with_layers(nodes: Mapping[str, Node], outputs: Sequence[str]) -> dict[str, Node]:

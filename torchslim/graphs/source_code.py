@@ -66,7 +66,8 @@ Ints = Padding = Any
 '''
 _LOAD = """def load() -> Model:
     model = Model()
-    model.load_state_dict(torch.load(Path(__file__).with_suffix(".pt"), weights_only=True))
+    weights = Path(__file__).with_suffix(".weights.pt")
+    model.load_state_dict(torch.load(weights, weights_only=True))
     return model.eval()
 """
 
@@ -111,7 +112,6 @@ def _forward(model: ImportedNet) -> Iterator[str]:
         Counter[str](),
         Counter(a for step in model.steps for a in step.arguments if type(a) is Ref),
     )
-    last_reads = model.last_reads()
 
     def fresh(node: str) -> str:
         word = re.sub(r"[^a-z0-9]+", "_", "_".join(node.lower().split("/")[-2:])).strip("_")
@@ -127,7 +127,7 @@ def _forward(model: ImportedNet) -> Iterator[str]:
     yield f"    def {'run_one_batch' if size else 'forward'}(self, {inputs}):"
     for number, (target, arguments, node) in enumerate(model.steps, len(names)):
         words = [names[each.index] if type(each) is Ref else _literal(each) for each in arguments]
-        is_passing = reads[Ref(number)] == 1 and last_reads[number] == number + 1
+        is_passing = reads[Ref(number)] == 1 and model.last_reads[number] == number + 1
         names.append("x" if is_passing else fresh(node))
         yield f"        {names[-1]} = {_expression(target, words)}"
     results = [names[ref.index] for ref in model.results.values()]

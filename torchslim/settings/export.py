@@ -6,7 +6,13 @@ from torchslim.settings.common import ModelSettings
 from torchslim.settings.data import DataSettings
 from torchslim.settings.options import Settings, option
 
-SUFFIXES = {"frozen": ".pb", "saved_model": "", "tflite": ".tflite", "onnx": ".onnx"}
+SUFFIXES = {
+    "frozen": ".pb",
+    "meta": ".meta",
+    "saved_model": "",
+    "tflite": ".tflite",
+    "onnx": ".onnx",
+}
 TOLERANCE = 1e-4
 
 

@@ -52,7 +52,7 @@ def convert(
         raise UsageError(f"{path} is the source itself. Choose another name.")
     if not overwrite and (path.exists() or index_path(path).exists()):
         raise UsageError(f"{path} exists. Pass --overwrite to replace it.")
-    weights = path.with_suffix(".pt")
+    weights = path.with_suffix(".weights.pt")
     if (
         path.suffix.lower() == ".py"
         and weights.exists()

@@ -130,7 +130,7 @@ def rebuilt(source: Weights) -> ImportedNet:
         model = ImportedNet(
             graph, blank, options["inputs"], options["outputs"], options["is_classifier"]
         )
-        model.options["batch_size"] = options["batch_size"] and int(options["batch_size"])
+        model.fix_the_batch(options["batch_size"])
         variables = variables_of(model)
         if source.is_state_dict:
             stored = {key: options["state_keys"][name] for name, key in model.held.items()}

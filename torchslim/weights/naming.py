@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from torchslim.nets.layers import SeparableConv2d
+from torchslim.nets.model import Model
 
 _KERNELS = nn.Linear, nn.modules.conv._ConvNd
 _NORMS = nn.modules.batchnorm._NormBase, nn.LayerNorm, nn.GroupNorm
@@ -117,14 +118,15 @@ class Variable:
 
 
 def variables_of(
-    module: nn.Module, flatten: Mapping[str, int] | None = None, as_restored: bool = True
+    module: nn.Module, flatten: Mapping[str, int] | None = None, as_restored: bool = False
 ) -> list[Variable]:
     """Lists a module's variables.
 
     `flatten` gives the channel count for each layer that reads a channel-first flatten. With
-    `as_restored`, a tensor that came from a TensorFlow file has the name that it had there.
+    `as_restored`, a tensor that came from a TensorFlow file has the name that it had there, as an
+    imported graph's always has.
     """
-    found = []
+    found, as_restored = [], as_restored or isinstance(module, Model)
     for key, tensor in module.state_dict(keep_vars=True).items():
         layer_name, _, attribute = key.rpartition(".")
         if attribute == "num_batches_tracked" or not isinstance(tensor, Tensor):

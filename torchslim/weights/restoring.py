@@ -49,7 +49,7 @@ def restore(
         flatten = find_flattens(
             inner, input_shape or (source.metadata.input_shape if source.metadata else None)
         )
-    variables = variables_of(inner, flatten, as_restored=isinstance(inner, Model))
+    variables = everything = variables_of(inner, flatten)
     top = f"{(scope or getattr(inner, 'scope', '')).strip('/')}/".lstrip("/")
     variables = without(variables, in_scopes(variables, exclude, top, "exclude"))
     if rename is None and scope is None and not source.is_state_dict:
@@ -62,13 +62,13 @@ def restore(
     matching = match(variables, source, lambda name: top + renamed(name))
     # slim's batch norm has no gamma by default, which is the same as a gamma of one.
     found_layers = {variable.path for variable, _ in matching.found}
-    gammas = {v.key for v in variables_of(inner, as_restored=False) if v.leaves == ("gamma",)}
+    gammas = {v.key for v in variables_of(inner) if v.leaves == ("gamma",)}
     unit = [v for v, _ in matching.missing if v.key in gammas and v.path in found_layers]
     matching.missing = [pair for pair in matching.missing if without(pair[:1], unit)]
     matching.fill(type(inner).__name__, "Adjust scope, rename or exclude, or the module's layers.")
-    for variable, name in (
-        () if source.is_state_dict or isinstance(inner, Model) else matching.found
-    ):
+    names = {variable.key: name for variable, name in matching.found}
+    for variable in () if source.is_state_dict or isinstance(inner, Model) else everything:
+        name = names.get(variable.key, top + renamed(variable.name))
         layer_name, _, attribute = variable.key.rpartition(".")
         layer: Any = inner.get_submodule(layer_name)  # It is saved under that name again.
         layer.tensorflow_names = getattr(layer, "tensorflow_names", {}) | {attribute: name}

@@ -48,7 +48,7 @@ def save(
     Args:
         model: A net of the zoo, or any module.
         path: A prefix such as `out/model.ckpt`, a folder, or a state dict's file. An imported
-            graph also goes to a frozen `.pb`, or to a `.py` with a `.pt` of its weights beside it.
+            graph also goes to a frozen `.pb`, or to a `.py` with its `.weights.pt` beside it.
         global_step: The step to store, if not the model's own.
         input_shape: As in `restore`.
         flatten: As in `restore`.
@@ -74,7 +74,9 @@ def save(
         write_state_file(target, model.state_dict(), metadata)
         return target
     flatten = find_flattens(model, input_shape) if flatten is None else flatten
-    variables = variables_of(model, flatten)
+    variables = variables_of(model, flatten, as_restored=True)
+    if len({each.name for each in variables}) < len(variables):  # Two parts came from one file.
+        variables = variables_of(model, flatten, as_restored=False)
     if isinstance(model, Net) and (head := _absent_aux_head(model)):
         log.warning("slim's graph needs an auxiliary head, so the checkpoint gets an untrained one")
         variables += head
@@ -92,7 +94,7 @@ def save(
 def _save_graph(model: ImportedNet, target: Path) -> Path:
     """Writes a frozen graph, or PyTorch source with its state dict beside it."""
     if target.suffix.lower() == ".py":
-        with atomic_write(target.with_suffix(".pt")) as file:
+        with atomic_write(target.with_suffix(".weights.pt")) as file:
             torch.save(source_code.state_of(model), file)
     with atomic_write(target) as file:
         file.write(
