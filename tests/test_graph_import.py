@@ -332,3 +332,28 @@ def test_restored_modules_keep_every_trained_value():
     both = torchslim.save(nn.ModuleDict({"x": first, "y": second}), "both.ckpt")
     again = torchslim.restore(nn.ModuleDict({"x": module(), "y": module()}), both)
     assert [again[key]["bn"].weight[0].item() for key in "xy"] == [1, 2]
+
+
+@pytest.mark.parametrize("format", ["frozen", "saved_model", "tflite", "onnx"])
+def test_several_outputs_export_under_their_names(format):
+    class Heads(nn.Module):
+        def forward(self, x):
+            return {"mask": x.sigmoid(), "mean colour": x.mean((2, 3))}
+
+    imported = torchslim.load_graph(frozen(lambda x: [conv(x, "a"), conv(x, "b")]))
+    for model, names in (Heads(), {"mask", "mean_colour"}), (imported, {"a", "b"}):
+        exported = torchslim.export_model(
+            model, f"{min(names)}/", input_shape=(3, 8, 8), format=format
+        )
+        assert {port.name for port in exported.outputs} == names and exported.difference < 1e-5
+
+
+def test_the_optimised_form_agrees_on_sums_of_every_kind():
+    def build(x):
+        y = tf.nn.relu(conv(x) + conv(x))
+        y = tf.nn.relu6(tf.reduce_mean(y, [1, 2], True) + conv(y))
+        y = tf.nn.batch_normalization(conv(y) + y + x, *(abs(weights(3)) for _ in range(4)), 1e-3)
+        return tf.nn.relu(conv(y)) + y
+
+    model = torchslim.load_graph(frozen(build))
+    assert difference(torchslim.optimize(model)(IMAGES), model(IMAGES).detach()) < 1e-5

@@ -153,9 +153,9 @@ def test_a_frozen_graph(arrays):
     assert difference(load("frozen.pb")(nchw(images)).detach(), expected) < 1e-5
     folded = optimize_for_inference_lib.optimize_for_inference(graph, ["input"], outputs, 1)
     Path("folded.pb").write_bytes(folded.SerializeToString())
-    for name, reason in ("folded.pb", "folded into"), ("empty.pb", "without its weights"):
-        with pytest.raises(CheckpointError, match=reason):
-            load(name)
+    assert difference(load("folded.pb")(nchw(images)).detach(), expected) < 1e-5
+    with pytest.raises(CheckpointError, match="without its weights"):
+        load("empty.pb")
 
 
 @pytest.mark.parametrize(

@@ -19,7 +19,7 @@ from torchslim.eval.adapter import adapt_model
 from torchslim.eval.evaluation import score
 from torchslim.eval.task import Classification
 from torchslim.export import samples
-from torchslim.export.target import LOGITS, OUTPUT, PROBABILITIES, Loaded, Outputs, Subject
+from torchslim.export.target import LOGITS, PROBABILITIES, Loaded, Outputs, Subject, by_name
 from torchslim.runtime.distributed import DistContext
 from torchslim.settings.export import ExportSettings
 
@@ -51,8 +51,8 @@ def _compare(subject: Subject, actual: Outputs, images: np.ndarray) -> float:
     result = subject.model(torch.from_numpy(images))
     # Where the logits are there to compare, the softmax is judged on them, and not a second time
     # for their rounding, which it magnifies.
-    expected = {LOGITS: result, OUTPUT: result}
-    if PROBABILITIES in actual:
+    expected = {LOGITS: result} if subject.gives_logits else by_name(result)
+    if subject.gives_logits and PROBABILITIES in actual:
         expected[PROBABILITIES] = torch.tensor(actual.get(LOGITS, result.numpy())).softmax(1)
     return max(samples.difference(actual[role], expected[role].numpy()) for role in actual)
 

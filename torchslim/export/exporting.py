@@ -21,7 +21,7 @@ from torchslim.errors import ExportError, UsageError
 from torchslim.eval.prediction import classes_of
 from torchslim.export import checking, packages, samples
 from torchslim.export.destination import Destination
-from torchslim.export.target import Loaded, Port, Subject
+from torchslim.export.target import INPUT, Loaded, Port, Subject, by_name
 from torchslim.fast.inference import Optimized
 from torchslim.io.files import PathLike, scratch, sweep, writing
 from torchslim.nets.model import Model
@@ -81,8 +81,12 @@ def export_model(
     held_out = data.open(s.dataset_split_name) if data else None
     images = samples.sample_inputs(model, shape, held_out, _CHECKED_IMAGES)
     with evaluating(model):
-        width = _output_width(model, images)
-        subject = Subject(model, shape, s.batch_size, isinstance(model, Model) and width > 0)
+        result = _result_of(model, images)
+        width = result.shape[1] if isinstance(result, Tensor) and result.ndim == 2 else 0
+        width = model.num_classes if isinstance(model, Model) else width
+        subject = Subject(
+            model, shape, s.batch_size, isinstance(model, Model) and width > 0, (*by_name(result),)
+        )
         classes, names = _classes(subject, width, s, listed)
         destination.require_free(names, s)
         sweep(destination.nearest_folder)
@@ -168,8 +172,8 @@ def _input_shape(model: nn.Module, given: Sequence[int] | None) -> tuple[int, ..
     return tuple(given)
 
 
-def _output_width(model: nn.Module, images: np.ndarray) -> int:
-    """Zero unless the model gives classes, or at least one vector an image."""
+def _result_of(model: nn.Module, images: np.ndarray) -> Any:
+    """Runs the model, and refuses a result that no file could give."""
     try:
         result = model(torch.from_numpy(images))
     except RuntimeError as error:
@@ -177,17 +181,16 @@ def _output_width(model: nn.Module, images: np.ndarray) -> int:
             f"The module does not run on {list(images.shape)}: {error}. "
             "input_shape is (channels, height, width)."
         ) from error
-    if not isinstance(result, Tensor):
-        raise UsageError("The module must return one tensor. Wrap it in one that does.")
-    if not result.isfinite().all():
+    named = by_name(result)
+    if not named or not all(isinstance(each, Tensor) for each in named.values()):
+        raise UsageError("The module must return a tensor, or a tuple or a dict of tensors.")
+    if named.keys() & {"", INPUT} or (isinstance(result, dict) and len(named) < len(result)):
+        raise UsageError(
+            f"The outputs need distinct names of letters and digits, other than {INPUT}."
+        )
+    if not all(each.isfinite().all() for each in named.values()):
         raise ExportError("The model's outputs are NaN or infinite. Export an earlier checkpoint.")
-    return (
-        model.num_classes
-        if isinstance(model, Model)
-        else result.shape[1]
-        if result.ndim == 2
-        else 0
-    )
+    return result
 
 
 def _classes(

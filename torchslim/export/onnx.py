@@ -16,7 +16,6 @@ from torchslim.export.silence import without_native_logs
 from torchslim.export.target import (
     INPUT,
     LOGITS,
-    OUTPUT,
     PROBABILITIES,
     Loaded,
     Outputs,
@@ -38,8 +37,12 @@ class _Classifier(nn.Module):
 
 @contextmanager
 def exported(subject: Subject, path: Path) -> Iterator[Loaded]:
-    roles = [LOGITS, PROBABILITIES] if subject.gives_logits else [OUTPUT]
-    model = _Classifier(subject.model).eval() if subject.gives_logits else subject.model
+    roles = [LOGITS, PROBABILITIES] if subject.gives_logits else [*subject.names]
+    model = (
+        _Classifier(subject.model).eval()
+        if subject.gives_logits
+        else nn.Sequential(subject.model).eval()
+    )
     try:
         with without_native_logs(), warnings.catch_warnings(action="ignore"):
             torch.onnx.export(

@@ -1,6 +1,7 @@
 """What is to be exported, and what each format gives back."""
 
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -20,6 +21,7 @@ class Subject:
     shape: tuple[int, ...]  # Of one input, channel first.
     batch_size: int | None
     gives_logits: bool  # Then a softmax is added. Any other result is exported as it is.
+    names: tuple[str, ...] = (OUTPUT,)  # Of the module's results, as `by_name` gives them.
 
     @property
     def metadata(self) -> dict[str, Any]:
@@ -47,6 +49,18 @@ class Loaded(NamedTuple):
     outputs: list[Port]
     run: Callable[[np.ndarray], Outputs]  # Channel first, in and out, as PyTorch has them.
     run_encoded: Callable[[list[bytes]], Outputs] | None = None
+
+
+def by_name(result: Any) -> dict[str, Any]:
+    """A module's results under the names that they get in a file: a dict's keys, or numbers."""
+    if isinstance(result, Mapping):
+        return {
+            re.sub(r"\W", "_", str(key), flags=re.ASCII).lstrip("_"): each
+            for key, each in result.items()
+        }
+    if isinstance(result, tuple | list):
+        return {f"{OUTPUT}_{number}": each for number, each in enumerate(result)}
+    return {OUTPUT: result}
 
 
 def channels_last(batch: np.ndarray) -> np.ndarray:

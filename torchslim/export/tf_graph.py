@@ -10,7 +10,19 @@ import numpy as np
 import tensorflow as tf
 
 from torchslim.errors import UsageError
-from torchslim.export.target import INPUT, LOGITS, OUTPUT, PROBABILITIES, Subject
+from torchslim.export.target import (
+    INPUT,
+    LOGITS,
+    PROBABILITIES,
+    Loaded,
+    Outputs,
+    Port,
+    Subject,
+    by_name,
+    channels_first,
+    channels_last,
+    images_port,
+)
 from torchslim.export.translation import Translation
 from torchslim.graphs.freezing import for_any_batch
 from torchslim.graphs.graph import serialize
@@ -81,21 +93,31 @@ def _imported(model: ImportedNet, images: Any) -> Any:
     nodes = for_any_batch(inference, (placeholder.get("shape") or [-1])[0])
     images = tf.transpose(images, [0, 3, 1, 2]) if has_planar_input(placeholder) else images
     feeds = {name: tf.cast(images, tf.as_dtype(placeholder.get("dtype")))}
-    output = inference.outputs[0] if ":" in inference.outputs[0] else f"{inference.outputs[0]}:0"
+    outputs = [each if ":" in each else f"{each}:0" for each in inference.outputs]
     definition = tf1.GraphDef.FromString(serialize(nodes, graph.producer))
-    return tf1.import_graph_def(definition, feeds, [output], name="model")[0]
+    tensors = tf1.import_graph_def(definition, feeds, outputs, name="model")
+    results = {
+        key: tf.transpose(each, [0, 2, 3, 1])
+        if key in model.planar_outputs and each.shape.rank == 4
+        else each
+        for key, each in zip(model.results, tensors, strict=True)
+    }
+    return results if len(results) > 1 else results.popitem()[1]
 
 
 def outputs_of(subject: Subject, images: Any, **how: Any) -> dict[str, Any]:
     """Translates the model, and returns its outputs by role, the main one first."""
-    if isinstance(model := subject.model, ImportedNet):
-        result = tf.identity(_imported(model, images), LOGITS if subject.gives_logits else OUTPUT)
-        if not subject.gives_logits:
-            return {OUTPUT: result}
+    model = subject.model
+    result = (
+        _imported(model, images)
+        if isinstance(model, ImportedNet)
+        else Translation(model, images, **how).output
+    )
+    if not subject.gives_logits:
+        return {name: tf.identity(each, name) for name, each in by_name(result).items()}
+    if not isinstance(model, Net):
+        result = tf.identity(result, LOGITS)
         return {PROBABILITIES: tf.nn.softmax(result, name=PROBABILITIES), LOGITS: result}
-    result = Translation(model, images, **how).output
-    if not (subject.gives_logits and isinstance(model, Net)):
-        return {OUTPUT: tf.identity(result, OUTPUT)}
     node = ZOO[model.name].output_node
     if not model.predictions_name:  # slim's graph ends at the logits.
         result = tf.identity(result, node)
@@ -104,3 +126,20 @@ def outputs_of(subject: Subject, images: Any, **how: Any) -> dict[str, Any]:
         return {PROBABILITIES: tf.nn.softmax(result, name=node), LOGITS: result}
     shares = tf.nn.softmax(result, name=node.replace("Reshape_1", "Softmax"))
     return {PROBABILITIES: tf.reshape(shares, [-1, *shares.shape[1:]], node), LOGITS: result}
+
+
+def loaded_in(opened: Any, nodes: dict[str, str]) -> Loaded:
+    """The graph in a session, as an exported model. `nodes` names the output of each role."""
+    tensor = opened.graph.get_tensor_by_name
+    fetches = {role: tensor(f"{name}:0") for role, name in nodes.items()}
+
+    def run(images: np.ndarray) -> Outputs:
+        results = opened.run(fetches, {f"{INPUT}:0": channels_last(images)})
+        return {role: channels_first(values) for role, values in results.items()}
+
+    outputs = [Port(each.op.name, shape_of(each), role) for role, each in fetches.items()]
+    return Loaded("TensorFlow", [images_port(INPUT, tensor(f"{INPUT}:0").shape)], outputs, run)
+
+
+def shape_of(tensor: Any) -> tuple[int | None, ...]:
+    return tuple(tensor.shape) if tensor.shape.rank is not None else ()

@@ -31,31 +31,46 @@ def exported(
     subject: Subject, path: Path, precision: str = "float32", calibration: Iterable[Any] = ()
 ) -> Iterator[Loaded]:
     """Writes the model and opens it. int8 takes its ranges from the batches in `calibration`."""
-    role = PROBABILITIES if subject.gives_logits else OUTPUT
+    roles = [PROBABILITIES] if subject.gives_logits else [*subject.names]
     with without_native_logs(), quietly():
-        path.write_bytes(_converted(subject, role, precision, calibration))
+        path.write_bytes(_converted(subject, roles, precision, calibration))
         interpreter = tf.lite.Interpreter(model_content=path.read_bytes(), num_threads=core_count())
         interpreter.allocate_tensors()
-    (source,), (result,) = interpreter.get_input_details(), interpreter.get_output_details()
+    (source,) = interpreter.get_input_details()
+    results = dict(zip(roles, interpreter.get_output_details(), strict=True))
 
     def run(images: np.ndarray) -> Outputs:
         rows = []
         for batch in np.split(channels_last(images), len(images) // source["shape"][0]):
             interpreter.set_tensor(source["index"], batch)
             interpreter.invoke()
-            rows.append(interpreter.get_tensor(result["index"]))
-        return {role: channels_first(np.concatenate(rows))}
+            rows.append(
+                {role: interpreter.get_tensor(each["index"]) for role, each in results.items()}
+            )
+        return {
+            role: channels_first(np.concatenate([row[role] for row in rows])) for role in results
+        }
 
     inputs = [images_port(source["name"], _shape(source))]
-    yield Loaded("TFLite", inputs, [Port(result["name"], _shape(result), role)], run)
+    yield Loaded(
+        "TFLite",
+        inputs,
+        [Port(each["name"], _shape(each), role) for role, each in results.items()],
+        run,
+    )
 
 
-def _converted(subject: Subject, role: str, precision: str, calibration: Iterable[Any]) -> bytes:
+def _converted(
+    subject: Subject, roles: list[str], precision: str, calibration: Iterable[Any]
+) -> bytes:
     with session() as opened:
         images = placeholder(subject)
-        output = outputs_of(subject, images)[role]
-        output = output if role == OUTPUT else tf.identity(output, OUTPUT)
-        converter = tf1.lite.TFLiteConverter(opened.graph_def, [images], [output])
+        tensors = outputs_of(subject, images)
+        outputs = [
+            tf.identity(tensors[role], OUTPUT) if subject.gives_logits else tensors[role]
+            for role in roles
+        ]
+        converter = tf1.lite.TFLiteConverter(opened.graph_def, [images], outputs)
     converter.target_spec.supported_ops = {tf.lite.OpsSet.TFLITE_BUILTINS}
     if precision != "float32":
         converter.optimizations = {tf.lite.Optimize.DEFAULT}

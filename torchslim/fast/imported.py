@@ -1,6 +1,7 @@
-"""The inference form of an imported graph: each convolution takes in its batch norm and ReLU."""
+"""The inference form of an imported graph: each convolution takes in its norm, sum and ReLU."""
 
 import copy
+import operator
 from collections import Counter
 from typing import Any
 
@@ -12,7 +13,8 @@ from torchslim.fast.fused import FusedConv
 from torchslim.graphs import layers
 from torchslim.graphs.lowering import Ref, Step
 from torchslim.graphs.net import ImportedNet
-from torchslim.nets.window import SAME, VALID, Window
+from torchslim.nets.layers import convolve
+from torchslim.nets.window import SAME, VALID, Shape, Window
 
 _ACTIVATIONS = {F.relu: nn.ReLU, F.relu6: nn.ReLU6}
 
@@ -26,17 +28,32 @@ def optimized_graph(model: ImportedNet) -> ImportedNet:
         [*twin.results.values(), *(a for s in twin.steps for a in s.arguments if type(a) is Ref)]
     )
     unfinished: dict[Ref, FusedConv] = {}  # Those that can take in the one step that reads them.
+    places, sums = dict[FusedConv, int](), set[Ref]()
     for number, (target, arguments, name) in enumerate(twin.steps):
         layer: Any = twin.get_submodule(target) if isinstance(target, str) else None
         conv = unfinished.get(arguments[0]) if arguments and type(arguments[0]) is Ref else None
-        if type(layer) is layers.Conv2d and (window := _window_of(layer)):
+        summed = [each for each in arguments if type(each) is Ref] if target is operator.add else []
+        if len(summed) == 2 and (
+            own := next((each for each in summed if each in unfinished and each not in sums), None)
+        ):
+            # The convolution moves here, and adds the other map as it writes its own.
+            conv, place = unfinished[own], places[unfinished[own]]
+            path, source, _ = twin.steps[place]
+            twin.steps[place] = Step(_unchanged, source, name)
+            twin.steps[number] = Step(path, (own, summed[summed[0] == own]), name)
+            sums.add(Ref(first + number))
+        elif type(layer) is layers.Conv2d and (window := _window_of(layer)):
             bias = layer.weight.new_zeros(len(layer.weight)) if layer.bias is None else layer.bias
-            fused.append(
-                conv := FusedConv(layer.weight.data, bias.data, window, layer.groups, None)
-            )
+            fused.append(conv := _Summing(layer.weight.data, bias.data, window, layer.groups, None))
             twin.steps[number] = Step(f"fused.{len(fused) - 1}", arguments, name)
+            places[conv] = number
             del layer.weight
-        elif conv and type(layer) is layers.BatchNorm and layer.axis == 1:
+        elif (
+            conv
+            and type(layer) is layers.BatchNorm
+            and layer.axis == 1
+            and arguments[0] not in sums
+        ):
             statistics = layer.running_mean, layer.running_var, layer.eps, layer.weight, layer.bias
             folded = nn.utils.fuse_conv_bn_weights(conv.weight, conv.bias, *statistics)  # type: ignore[arg-type]
             conv.weight, conv.bias = (each.data for each in folded)
@@ -51,6 +68,15 @@ def optimized_graph(model: ImportedNet) -> ImportedNet:
             unfinished[Ref(first + number)] = conv
     twin.fused = fused
     return twin
+
+
+class _Summing(FusedConv):
+    """A fused convolution that also adds a map which must be broadcast."""
+
+    def forward(self, x: Tensor, plus: Tensor | None = None) -> Tensor:
+        if plus is None or plus.shape == (len(x), *self.output_shape(Shape(*x.shape[1:]))):
+            return super().forward(x, plus)
+        return self._activated(convolve(x, self.weight, self.bias, self.window, self.groups) + plus)
 
 
 def _window_of(conv: layers.Conv2d) -> Window | None:
