@@ -67,3 +67,10 @@ def test_an_imported_graph(name):
     images = torch.rand(2, 3, 16, 16)
     model, expected = torchslim.load(STORED / "2" / name), torchslim.load(STORED / "graph.pb")
     assert torch.equal(model(images), expected(images)) and model.num_classes == 4
+
+
+def test_an_imported_graphs_run_resumes_with_its_preprocessing(photos):
+    graph = STORED / "graph.pb"
+    torchslim.fit(graph, photos, preprocessing_name="0_to_1", max_number_of_steps=1)
+    resumed = torchslim.fit(graph, photos, max_number_of_steps=2)
+    assert (resumed.step, torchslim.load(resumed.checkpoint).transform.name) == (2, "0_to_1")

@@ -82,6 +82,8 @@ def _nets(source: Weights) -> list[str]:
 
 def _recognised(source: Weights) -> str:
     """For a renamed scope, where only the shapes can tell."""
+    if source.metadata and "graph" in source.metadata.options:
+        return "an imported graph"
     if not find_anchors(source.variable_names()):
         return "none that torchslim knows"
     from torchslim.weights.recognition import recognise

@@ -33,7 +33,7 @@ from torchslim.train.run_folder import RunFolder
 from torchslim.train.warm_start import InitialModel
 from torchslim.weights.describing import describe_preprocessing, metadata_of, require_readable
 from torchslim.weights.filling import in_scopes, without
-from torchslim.weights.importing import is_imported
+from torchslim.weights.importing import is_imported, rebuilt
 from torchslim.weights.loading import graph_as_set
 from torchslim.weights.metadata import Metadata
 from torchslim.weights.naming import Variable, to_array, variables_of
@@ -120,6 +120,8 @@ def set_up(
             folder, resumed = _claim_folder(f"{name}-{training.name}", settings, context, held)
 
             settings = with_remembered(settings, resumed)
+            if module is None and model and resumed and is_imported(resumed):
+                model.module.transform = rebuilt(resumed).transform  # `--ckpt` does not hold it.
             if loss and settings.labels_offset is None:  # Its targets reach it unchanged.
                 offset = training.images.labels_offset if training.images else 0
                 settings = TrainSettings.from_keywords(settings, labels_offset=offset)
