@@ -357,3 +357,21 @@ def test_the_optimised_form_agrees_on_sums_of_every_kind():
 
     model = torchslim.load_graph(frozen(build))
     assert difference(torchslim.optimize(model)(IMAGES), model(IMAGES).detach()) < 1e-5
+
+
+@pytest.mark.parametrize("prefetched", [True, False])
+def test_a_training_graph_of_a_stock_net_loads_as_the_zoos(prefetched):
+    import reference
+
+    reference.slim()
+    from tf_slim.data.prefetch_queue import prefetch_queue
+
+    with tf.Graph().as_default(), tf1.Session() as session:
+        batch = tf1.train.batch([tf.random.uniform([64, 64, 3]), tf.constant(1)], 4)
+        images, labels = prefetch_queue(batch).dequeue() if prefetched else batch
+        logits, _ = reference.slim_net("mobilenet_v1", images, 7, training=True)
+        tf1.losses.softmax_cross_entropy(tf.one_hot(labels, 7), logits)
+        session.run(tf1.global_variables_initializer())
+        tf1.train.Saver().save(session, "run/model.ckpt-1")
+    assert isinstance(torchslim.load("run", image_size=64), torchslim.Net)
+    assert torchslim.load("run").transform.size == (224 if prefetched else 64)

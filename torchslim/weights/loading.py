@@ -111,7 +111,6 @@ def load_weights(
     """`load`, from a file that is open."""
     source = source.choosing(weights)
     about_the_zoo = {"model_name": model_name, "scope": scope, "exclude": exclude, **options}
-    about_the_zoo.pop("image_size", None)
     if model := _as_graph(source, inputs, outputs, about_the_zoo):
         set_preprocessing(model, preprocessing, options.get("image_size"))
         return model
@@ -121,7 +120,12 @@ def load_weights(
 
 def graph_as_set(source: Weights, s: ModelSettings, **options: Any) -> ImportedNet | None:
     """The file's graph as a module, unless a net of the zoo is asked for or computes the same."""
-    about_the_zoo = {"model_name": s.model_name, "scope": s.scope, **options}
+    about_the_zoo = {
+        "model_name": s.model_name,
+        "scope": s.scope,
+        "image_size": s.image_size,
+        **options,
+    }
     if model := _as_graph(source, s.inputs, s.outputs, about_the_zoo):
         set_preprocessing(model, s.preprocessing_name, s.image_size)
     return model
@@ -130,6 +134,7 @@ def graph_as_set(source: Weights, s: ModelSettings, **options: Any) -> ImportedN
 def _as_graph(
     source: Weights, inputs: Names, outputs: Names, about_the_zoo: dict[str, Any]
 ) -> ImportedNet | None:
+    size = about_the_zoo.pop("image_size", None)  # It suits either.
     asked = [
         name for name, value in about_the_zoo.items() if value is not None or name == "num_classes"
     ]
@@ -147,7 +152,7 @@ def _as_graph(
         return None
     with showing_notices(False):
         try:
-            config = infer_config(source, None, None, None, {})
+            config = infer_config(source, None, None, None, {"image_size": size})
             net = build_net(source, config)
         except TorchslimError:
             net = None
