@@ -7,6 +7,7 @@ from dataclasses import replace
 import numpy as np
 import tensorflow as tf
 
+from torchslim.export.target import channels_last
 from torchslim.export.tf_graph import session, tf1
 from torchslim.graphs.graph import VARIABLES, Graph, Node, in_order, node_name, serialize
 from torchslim.graphs.inference import Read, for_inference, needed_by
@@ -67,16 +68,11 @@ def running(graph: Graph, read: Read, model: ImportedNet) -> Iterator[Run]:
             }
             for tensor, x in zip(inputs, examples, strict=True):
                 placeholder = placeholders[tensor]
-                x = (
-                    x.transpose(0, 2, 3, 1)
-                    if x.ndim == 4 and not has_planar_input(placeholder)
-                    else x
-                )
+                x = x if has_planar_input(placeholder) else channels_last(x)
                 x = x.repeat(max((placeholder.get("shape") or [1])[0], 1), 0) if x.ndim else x
-                is_single = (
-                    graph.nodes[node_name(tensor)].op.startswith("Decode")
-                    or len(graph.nodes[node_name(tensor)].get("shape") or "four") < x.ndim
-                )
+                original = graph.nodes[node_name(tensor)]
+                rank = len(original.get("shape") or ()) or 4
+                is_single = original.op.startswith("Decode") or rank < x.ndim
                 feeds[tensor_of(fed[tensor])] = x[0] if is_single else x
             return opened.run(list(map(tensor_of, outputs)), feeds)
 

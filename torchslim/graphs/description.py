@@ -7,7 +7,15 @@ from typing import Any
 
 import numpy as np
 
-from torchslim.graphs.graph import VARIABLES, Graph, Node, in_order, serialize, shape_attr
+from torchslim.graphs.graph import (
+    VARIABLES,
+    Graph,
+    Node,
+    in_order,
+    node_name,
+    serialize,
+    shape_attr,
+)
 from torchslim.graphs.inference import Inference, needed_by
 from torchslim.graphs.reading import from_message
 from torchslim.io import protos
@@ -23,7 +31,7 @@ def describe(
     nodes = list(graph.nodes.values())
     if graph.variables:
         wanted = [*outputs, *(each.name for each in graph.variables)]
-        cuts = {tensor.partition(":")[0] for tensor in inference.inputs.values()}
+        cuts = {node_name(tensor) for tensor in inference.inputs.values()}
         nodes = in_order(
             graph.nodes, wanted, lambda n: [] if n.name in cuts else needed_by(n, graph.nodes)
         )

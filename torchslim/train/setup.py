@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -18,6 +18,7 @@ from torchslim.errors import CheckpointError, TrainingError, UsageError, listing
 from torchslim.eval.adapter import SLIMS_LEARNING_RATE, AdaptedModel, adapt_model
 from torchslim.eval.evaluation import sample_inputs
 from torchslim.eval.task import Classification, CustomLoss, Loss, Task, parse_class_weights
+from torchslim.graphs.net import ImportedNet
 from torchslim.io.files import local_path
 from torchslim.io.locate import run_steps
 from torchslim.io.writing import require_storable
@@ -33,7 +34,7 @@ from torchslim.train.run_folder import RunFolder
 from torchslim.train.warm_start import InitialModel
 from torchslim.weights.describing import describe_preprocessing, metadata_of, require_readable
 from torchslim.weights.filling import in_scopes, without
-from torchslim.weights.importing import is_imported, rebuilt
+from torchslim.weights.importing import is_imported, take_preprocessing
 from torchslim.weights.loading import graph_as_set
 from torchslim.weights.metadata import Metadata
 from torchslim.weights.naming import Variable, to_array, variables_of
@@ -121,7 +122,8 @@ def set_up(
 
             settings = with_remembered(settings, resumed)
             if module is None and model and resumed and is_imported(resumed):
-                model.module.transform = rebuilt(resumed).transform  # `--ckpt` does not hold it.
+                graph = cast(ImportedNet, model.module)
+                take_preprocessing(graph, resumed.metadata or Metadata())  # `--ckpt` lacks it.
             if loss and settings.labels_offset is None:  # Its targets reach it unchanged.
                 offset = training.images.labels_offset if training.images else 0
                 settings = TrainSettings.from_keywords(settings, labels_offset=offset)
@@ -253,9 +255,7 @@ def _check_ahead(setup: Setup) -> None:
     require_readable(replace(setup.metadata, run=asdict(setup.progress)))
     variables = setup.variables()
     for variable in variables:
-        require_storable(
-            variable.name, to_array(variable.tensor.detach().flatten()[:1].cpu()).dtype
-        )
+        require_storable(variable.name, to_array(torch.empty(0, dtype=variable.tensor.dtype)).dtype)
     setup.folder.require_room(sum(variable.tensor.nbytes for variable in variables))
 
 

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 from torch import Tensor, nn
 
-from torchslim.data.transforms.preprocessing import Preprocessing
+from torchslim.data.transforms.preprocessing import Preprocessing, Transform, UnknownPreprocessing
 from torchslim.errors import CheckpointError, UsageError, listing
 from torchslim.io import metadata_file
 from torchslim.nets.layers import Layer
@@ -73,6 +73,21 @@ def describe_preprocessing(metadata: Metadata, transform: Any) -> None:
         size = getattr(transform, "size", None)
         metadata.preprocessing, metadata.preprocessing_options = CUSTOM, {}
         metadata.image_size = size if isinstance(size, int) else None
+
+
+def name_classes(model: Model, metadata: Metadata) -> None:
+    """Gives a model the stored names and ids, where there is one for each of its outputs."""
+    if model.num_classes and len(metadata.labels or ()) == model.num_classes:
+        model.labels, model.earlier_labels = metadata.labels, list(metadata.labels or ())
+    if model.num_classes and len(metadata.label_ids or ()) == model.num_classes:
+        model.label_ids = metadata.label_ids
+
+
+def transform_for(name: str, size: int, channels: int, options: dict[str, Any] | None) -> Transform:
+    """The pipeline of a stored name, or a stand-in if that or the size is unknown."""
+    if name == CUSTOM or not size:
+        return UnknownPreprocessing(size, channels)
+    return Preprocessing(name, size, channels, **options or {})
 
 
 def require_readable(metadata: Metadata) -> None:

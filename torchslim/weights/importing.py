@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from torchslim.data.class_names import read_labels_file
-from torchslim.data.transforms.preprocessing import PIXELS, Preprocessing, UnknownPreprocessing
+from torchslim.data.transforms.preprocessing import PIXELS
 from torchslim.errors import CheckpointError, DataError, UsageError, listing
 from torchslim.graphs import keras
 from torchslim.graphs.description import described_graph
@@ -27,6 +27,7 @@ from torchslim.graphs.net import GRAPH, ImportedNet, interpreting, zeros_for
 from torchslim.graphs.reading import read_graph
 from torchslim.io.files import PathLike
 from torchslim.io.locate import KERAS_SUFFIXES
+from torchslim.weights.describing import name_classes, transform_for
 from torchslim.weights.filling import match
 from torchslim.weights.metadata import CUSTOM, Metadata
 from torchslim.weights.naming import variables_of
@@ -50,8 +51,6 @@ def load_graph(path: PathLike, inputs: Names = None, outputs: Names = None) -> I
     source = open_weights(path)
     if is_imported(source) and not (inputs or outputs):
         return rebuilt(source)
-    if source.graph_file is None:
-        raise CheckpointError(f"{source.title} has no graph. Put its .meta file beside it.")
     return import_graph(source, inputs, outputs)
 
 
@@ -62,7 +61,8 @@ def is_imported(source: Weights) -> bool:
 
 def open_graph(source: Weights) -> tuple[Graph, Mapping[str, np.ndarray], Read]:
     """A file's graph, the arrays that hold its variables, and the function that reads one."""
-    assert source.graph_file is not None
+    if source.graph_file is None:
+        raise CheckpointError(f"{source.title} has no graph. Put its .meta file beside it.")
     arrays: Mapping[str, np.ndarray]
     if source.graph_file.suffix.lower() in KERAS_SUFFIXES:
         graph, arrays = keras.trace_keras(source.graph_file)
@@ -104,8 +104,7 @@ def import_graph(
     if graph.variables:
         used = {graph.key_of(name) for name in model.held}
         model.other_variables = {name: arrays[name] for name in arrays if name not in used}
-    model.global_step = source.global_step
-    _describe(model, source.metadata or Metadata())
+    _describe(model, source)
     model.labels = model.labels or _labels_beside(source, model.num_classes)
     model.earlier_labels = model.labels and list(model.labels)
     log.info("Imported the graph in %s", source.graph_file)
@@ -114,11 +113,8 @@ def import_graph(
 
 def rebuilt(source: Weights) -> ImportedNet:
     """Builds again an imported graph that torchslim has saved."""
-    metadata = source.metadata or Metadata()
-    options, room = (
-        metadata.options,
-        sum(math.prod(e.shape) for e in source.arrays.entries.values()),
-    )
+    options = (source.metadata or Metadata()).options
+    room = sum(math.prod(entry.shape) for entry in source.arrays.entries.values())
 
     def blank(node: Node) -> np.ndarray:
         if math.prod(node.get("shape") or ()) > room:
@@ -136,8 +132,7 @@ def rebuilt(source: Weights) -> ImportedNet:
             stored = {key: options["state_keys"][name] for name, key in model.held.items()}
             variables = [replace(each, key=stored[each.key]) for each in variables]
     match(variables, source, "").fill("the graph", "Copy the file again.")
-    model.global_step = source.global_step
-    _describe(model, metadata)
+    _describe(model, source)
     return model
 
 
@@ -146,37 +141,33 @@ def _names(given: Names) -> list[str]:
     return [name.strip() for name in names if name.strip()]
 
 
-def _describe(model: ImportedNet, metadata: Metadata) -> None:
-    model.held_out = metadata.held_out
-    if model.num_classes and len(metadata.labels or ()) == model.num_classes:
-        model.labels, model.earlier_labels = metadata.labels, list(metadata.labels or ())
-    if model.num_classes and len(metadata.label_ids or ()) == model.num_classes:
-        model.label_ids = metadata.label_ids
-    size = metadata.image_size or model.image_size
-    name = metadata.preprocessing or (PIXELS if model.takes_pixels else CUSTOM)
-    if name == CUSTOM or not size:
-        model.transform = UnknownPreprocessing(size, model.in_channels)
-    else:
-        model.transform = Preprocessing(
-            name, size, model.in_channels, **metadata.preprocessing_options
-        )
+def _describe(model: ImportedNet, source: Weights) -> None:
+    metadata = source.metadata or Metadata()
+    model.global_step, model.held_out = source.global_step, metadata.held_out
+    name_classes(model, metadata)
+    take_preprocessing(model, metadata)
+
+
+def take_preprocessing(model: ImportedNet, metadata: Metadata) -> None:
+    """Gives a model the preprocessing that a file stores, else the one that its graph implies."""
+    name, size = metadata.preprocessing or _implied(model), metadata.image_size or model.image_size
+    model.transform = transform_for(name, size, model.in_channels, metadata.preprocessing_options)
 
 
 def set_preprocessing(model: ImportedNet, name: str | None, size: int | None) -> None:
     """Applies what the user says of a graph's preprocessing."""
     own = model.transform
-    if not (size := size or own.size) and name:
+    size, options = size or own.size, getattr(own, "stored_options", {})
+    if name and not size:
         raise UsageError(
             "The graph does not state one square size for its images. Pass --image_size."
         )
-    name = name or getattr(own, "name", PIXELS if model.takes_pixels and size else None)
-    options = getattr(own, "stored_options", {})
-    channels = model.in_channels
-    model.transform = (
-        Preprocessing(name, size, channels, **options)
-        if name
-        else UnknownPreprocessing(size, channels)
-    )
+    chosen = name or getattr(own, "name", None) or _implied(model)
+    model.transform = transform_for(chosen, size, model.in_channels, options)
+
+
+def _implied(model: ImportedNet) -> str:
+    return PIXELS if model.takes_pixels else CUSTOM
 
 
 def _labels_beside(source: Weights, count: int) -> list[str] | None:

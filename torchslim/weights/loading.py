@@ -142,8 +142,6 @@ def _as_graph(
         if asked:
             raise UsageError(f"{source.title} is an imported graph, which has no {asked[0]}.")
         return rebuilt(source)
-    if (inputs or outputs) and source.graph_file is None:
-        raise CheckpointError(f"{source.title} has no graph. Put its .meta file beside it.")
     if inputs or outputs:
         return import_graph(source, inputs, outputs, as_logits=True)
     if source.graph_file is None or asked or (source.metadata and source.metadata.net):

@@ -8,8 +8,6 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from torchslim.data.transforms.preprocessing import (
-    Preprocessing,
-    UnknownPreprocessing,
     pipeline_name,
 )
 from torchslim.errors import CheckpointError, UsageError, listing
@@ -19,6 +17,7 @@ from torchslim.nets.net import AUX, Net
 from torchslim.nets.registry import ZOO, canonical_name
 from torchslim.settings.common import ModelSettings
 from torchslim.weights.anchors import find_anchors
+from torchslim.weights.describing import name_classes, transform_for
 from torchslim.weights.filling import Matching, Scopes, in_scopes, match, without
 from torchslim.weights.metadata import CUSTOM, Metadata
 from torchslim.weights.naming import variables_of
@@ -79,7 +78,7 @@ def build_net(source: Weights, config: ModelConfig, exclude: Scopes = None) -> N
     model.global_step = source.global_step
     model.held_out = source.metadata.held_out if source.metadata else None
     if not any(v.path.startswith(ZOO[model.name].classifier) for v in excluded):
-        _name_classes(model, source.metadata)
+        name_classes(model, source.metadata or Metadata())
     log.info("Loaded %s from %s", summary(model), source.title)
     if config.ending and not asked:
         log.warning(
@@ -113,14 +112,6 @@ def report_left_over(matching: Matching, prefix: str, but: Sequence[str] = ()) -
         )
 
 
-def _name_classes(model: Net, metadata: Metadata | None) -> None:
-    if metadata and model.num_classes:
-        if len(metadata.labels or ()) == model.num_classes:
-            model.labels, model.earlier_labels = metadata.labels, list(metadata.labels or ())
-        if len(metadata.label_ids or ()) == model.num_classes:
-            model.label_ids = metadata.label_ids
-
-
 def summary(model: Net) -> str:
     return f"{model.name} with {model.num_classes or 'no'} classes"
 
@@ -139,13 +130,9 @@ def unfilled_model(
         )
         model = Net(name, **options, global_pool=True)
     preprocessing = preprocessing or default_preprocessing(name, model.in_channels)
-    size, channels = model.image_size, model.in_channels
-    if preprocessing == CUSTOM:
-        model.transform = UnknownPreprocessing(size, channels)
-    else:
-        model.transform = Preprocessing(
-            preprocessing, size, channels, **preprocessing_options or {}
-        )
+    model.transform = transform_for(
+        preprocessing, model.image_size, model.in_channels, preprocessing_options
+    )
     return model
 
 
