@@ -18,7 +18,7 @@ from torch.utils.data import TensorDataset
 
 import torchslim
 from torchslim import fit
-from torchslim.fast import gpu_training
+from torchslim.fast import fused_training
 from torchslim.io import read_checkpoint
 from torchslim.nets import layers
 from torchslim.nets.containers import Chain
@@ -165,8 +165,8 @@ def detached_join(parts):
 def test_a_fast_form_that_fails_or_disagrees_is_dropped(
     join, said, precision, small_checkpoint, records, as_on_a_gpu, monkeypatch, caplog
 ):
-    kernels = gpu_training.Kernels(join, lambda layer, x: layer(x))
-    monkeypatch.setattr(gpu_training, "triton_kernels", lambda: kernels)
+    kernels = fused_training.Kernels(join, lambda layer, x: layer(x))
+    monkeypatch.setattr(fused_training, "triton_kernels", lambda: kernels)
     flags = {"trainable_scopes": "Conv2d_1[23],Logits", "max_number_of_steps": 2, "batch_size": 16}
     flags |= {"precision": precision, "image_size": 64, "clone_on_cpu": True}
     with as_on_a_gpu():

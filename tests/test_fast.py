@@ -4,20 +4,17 @@ import copy
 import pickle
 import platform
 from collections import Counter
-from functools import partial
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
-import torch.nn.functional as F
 from goldens import difference, fill_synthetic
 from helpers import assert_identical, python
 
 import torchslim
 from torchslim import UsageError, fit, optimize
 from torchslim.eval.adapter import adapt_model
-from torchslim.fast import onednn, winograd
+from torchslim.fast import cpu, fused_training
 from torchslim.fast.fused import FusedConv
 from torchslim.fast.training import training_form
 from torchslim.io import read_checkpoint
@@ -47,28 +44,6 @@ def test_optimize_at_other_sizes_dtypes_and_after_pickling(name, size, options):
     assert torch.equal(model(images), expected)
     with pytest.raises(UsageError, match="smallest"):
         fast(torch.rand(1, 3, 2, 2))
-
-
-@pytest.mark.parametrize(
-    ("kernel", "pads"),
-    [((3, 3), (1, 1)), ((3, 3), (0, 0)), ((5, 5), (2, 2)), ((1, 7), (0, 3)), ((3, 1), (1, 0))],
-)
-@pytest.mark.parametrize("shape", [(7, 5, 9, 14), (2, 5, 131, 97)])
-@pytest.mark.parametrize("least_widths", [(0, 0), (0, 99), (99, 99)])
-def test_winograd_and_its_gradients(kernel, pads, shape, least_widths, monkeypatch):
-    for name, least in zip(["_LEAST_FOR_BOTH", "_LEAST_FOR_ONEDNN"], least_widths, strict=True):
-        monkeypatch.setattr(winograd, name, least)
-    torch.manual_seed(0)
-    inputs = [torch.randn(size, requires_grad=True) for size in (shape, (6, 5, *kernel), 6)]
-    exact = [each.detach().double().requires_grad_() for each in inputs]
-    ours, theirs = winograd.Convolution.apply(*inputs, pads), F.conv2d(*exact, padding=pads)
-    weights = torch.randn(ours.shape)
-    assert difference(ours.detach(), theirs.detach()) < 1e-5
-    gradients = (
-        torch.autograd.grad(ours, inputs, weights),
-        torch.autograd.grad(theirs, exact, weights.double()),
-    )
-    assert max(map(difference, *gradients)) < 1e-5
 
 
 @pytest.mark.parametrize("trained", ["", "Mixed_6b", "Mixed_7c", "Logits"])
@@ -134,8 +109,7 @@ def test_the_fast_forms_are_chosen_unless_strict(records, strict, monkeypatch):
         function = getattr(owner, name)
         monkeypatch.setattr(owner, name, lambda *a, **k: calls.update([name]) or function(*a, **k))
 
-    monkeypatch.setattr(winograd, "_LEAST_IN_TRAINING", 0)
-    count(winograd.Convolution, "apply"), count(FusedConv, "forward")
+    count(fused_training.Kernels, "apply"), count(FusedConv, "forward")
     model = torchslim.create_model(
         "resnet_v1_50", num_classes=3, depth_multiplier=0.6, image_size=32
     )
@@ -153,8 +127,10 @@ def test_the_fast_forms_are_chosen_unless_strict(records, strict, monkeypatch):
         image_size=64,
         **flags,
     )
-    assert set(calls) == (set() if strict else {"apply", "forward"})  # The frozen trunk, too.
+    expected = {"apply", "forward"} if cpu.is_available() else {"forward"}  # The frozen trunk, too.
+    assert set(calls) == (set() if strict else expected)
     calls.clear()
+    monkeypatch.setattr("torchslim.eval.adapter._REPAID_AFTER", 27)
     torchslim.evaluate(model, records, dataset_split_name="train", clone_on_cpu=True)
     assert set(calls) == {"forward"}
 
@@ -176,27 +152,25 @@ def test_compile_compiles_once_and_gives_the_same_weights(records, monkeypatch):
     flags |= {"data": records, "warmup_epochs": 1, "batch_size": 8, "clone_on_cpu": True}
     compiled = fit(**flags, compile=True, train_dir="compiled")
     assert len(graphs) == 1
+    monkeypatch.setattr(fused_training, "cpu_kernels", lambda: None)  # The compiler has its own.
     assert_identical(compiled.checkpoint, fit(**flags, train_dir="eager").checkpoint)
 
 
-@pytest.mark.parametrize("fault", ["gone", "another signature", "other answers"])
-def test_a_torch_that_changes_onednns_operators_costs_only_speed(fault, monkeypatch, request):
-    real = torch.ops.mkldnn._convolution_pointwise
-    changed = {
-        "gone": None,
-        "another signature": SimpleNamespace(default=lambda x: x, binary=real.binary),
-        "other answers": SimpleNamespace(default=lambda *a: real(*a) + 1, binary=real.binary),
-    }
-    monkeypatch.setattr(torch.ops.mkldnn, "_convolution_pointwise", changed[fault])
-    onednn._works.cache_clear()
-    request.addfinalizer(onednn._works.cache_clear)
-    model = fill_synthetic(Net("resnet_v1_50", final_endpoint="block1")).eval()
-    images = torch.rand(2, 3, 64, 64)
-    assert difference(optimize(model)(images), model(images).detach()) < 1e-5
-
-
-def test_this_torch_has_onednns_operators():
-    assert onednn.serves(torch.zeros(1)) == torch.backends.mkldnn.is_available()
+@pytest.mark.parametrize(
+    "fault", ["sys.modules['numba'] = None", "os.environ['NUMBA_DISABLE_JIT'] = '1'"]
+)
+def test_without_the_kernels_only_speed_is_lost(fault):
+    script = f"""
+import os, sys
+{fault}
+import torch, torchslim
+from torchslim.fast import cpu
+model = torchslim.create_model("mobilenet_v2", final_endpoint="layer_4").eval()
+images = torch.rand(2, 3, 64, 64)
+error = (torchslim.optimize(model)(images) - model(images)).abs().max() / model(images).abs().max()
+print(cpu.is_available(), float(error) < 1e-5)
+"""
+    assert python("-c", script).stdout.split() == ["False", "True"]
 
 
 @pytest.mark.parametrize(
@@ -247,25 +221,3 @@ def test_a_plain_net_gives_its_maps_as_it_got_them_and_hooks_see_whole_batches()
     assert quick.is_contiguous() and quick.requires_grad
     assert difference(quick.detach(), model.forward_features(images).detach()) < 1e-5
     assert len(seen) == 1
-
-
-def test_streams_give_the_batchs_answers_and_leave_the_thread_count(request):
-    request.addfinalizer(partial(torch.set_num_threads, torch.get_num_threads()))
-    torch.set_num_threads(2)
-    model, images = (
-        fill_synthetic(Net("resnet_v1_50", final_endpoint="block1")).eval(),
-        torch.rand(9, 3, 40, 40),
-    )
-    with torch.inference_mode():
-        assert difference(optimize(model)(images), model(images)) < 1e-5
-    assert torch.get_num_threads() == 2
-
-
-def test_mobilenets_training_form_has_the_plain_gradients():
-    model = fill_synthetic(Net("mobilenet_v2", final_endpoint="layer_4")).train()
-    images, weights = torch.rand(3, 3, 32, 32), list(model.parameters())
-    ours, theirs = (
-        torch.autograd.grad(each(images).square().sum(), weights)
-        for each in (training_form(model), model)
-    )
-    assert all(map(torch.equal, ours, theirs))

@@ -10,7 +10,7 @@ from helpers import python
 from test_captured_step import plain_join
 
 from torchslim.eval.adapter import adapt_model
-from torchslim.fast import gpu_training
+from torchslim.fast import fused_training
 from torchslim.fast.rewriting import Pending
 from torchslim.nets.layers import AvgPool, BatchNorm, MaxPool, Norm
 from torchslim.nets.net import Net
@@ -23,7 +23,7 @@ DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
 @pytest.fixture
 def kernels():
-    return gpu_training.triton_kernels() or pytest.skip("needs Triton")
+    return fused_training.triton_kernels() or pytest.skip("needs Triton")
 
 
 def maps(*shape):
@@ -79,7 +79,7 @@ def gradients_of_both_forms(model, images, kernels):
         )
         network = build_network(adapt_model(twin), aux, may_rewrite=fused)
         if fused:
-            network = network.rewritten(lambda layer: gpu_training.fuse(layer, kernels))
+            network = network.rewritten(lambda layer: fused_training.fuse(layer, kernels))
         torch.manual_seed(0)
         outputs = network(images)
         sum((each * torch.randn(each.shape, device=DEVICE)).sum() for each in outputs).backward()
@@ -102,7 +102,7 @@ def gradients_of_both_forms(model, images, kernels):
 def test_the_fused_form_has_the_nets_gradients(name, options):
     model = fill_synthetic(Net(name, num_classes=5, **options)).train()
     images = maps(3, 3, model.image_size, model.image_size).double()
-    plain = gpu_training.Kernels(plain_join, lambda layer, x: layer(x))
+    plain = fused_training.Kernels(plain_join, lambda layer, x: layer(x))
     assert worst(*gradients_of_both_forms(model, images, plain)) < 1e-8
 
 
@@ -122,7 +122,7 @@ import torch, triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 from triton.runtime.jit import JITFunction, mangle_type
-from torchslim.fast import gpu_training
+from torchslim.fast import fused_training
 from torchslim.nets.layers import *
 
 def compile_only(kernel, *arguments, **_):
@@ -133,8 +133,8 @@ def compile_only(kernel, *arguments, **_):
     print(kernel.__name__, len(triton.compile(source, GPUTarget("cuda", 90, 32)).asm["cubin"]))
 
 JITFunction.run = compile_only
-join, pool = gpu_training.triton_kernels()
+join, pool = fused_training.triton_kernels()
 x = torch.zeros(2, 48, 9, 9, dtype=torch.bfloat16, requires_grad=True)
-y = join([gpu_training.Pending(x, BatchNorm(48, Norm(0.9, 1e-3, False)), (0.0, math.inf))])
+y = join([fused_training.Pending(x, BatchNorm(48, Norm(0.9, 1e-3, False)), (0.0, math.inf))])
 pool(MaxPool(Window((3, 3), 2)), pool(AvgPool(Window((3, 3))), y)).sum().backward()"""
     assert len(python("-c", program).stdout.splitlines()) == 10

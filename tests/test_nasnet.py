@@ -17,7 +17,7 @@ from torch.utils.data import TensorDataset
 import torchslim
 from torchslim import create_model, fit, load
 from torchslim.eval.adapter import adapt_model
-from torchslim.fast import gpu_training
+from torchslim.fast import fused_training
 from torchslim.io import read_checkpoint
 from torchslim.nets.cells import DropPath, schedule_drop_paths
 from torchslim.nets.layers import BatchNorm
@@ -114,8 +114,8 @@ def test_the_fast_forms_take_in_the_batch_norms():
         return torch.cat(maps, 1)
 
     joined, gradients = [], []
-    kernels = gpu_training.Kernels(join, lambda layer, x: layer(x))
-    for rewrite in lambda layer: layer, lambda layer: gpu_training.fuse(layer, kernels):
+    kernels = fused_training.Kernels(join, lambda layer, x: layer(x))
+    for rewrite in lambda layer: layer, lambda layer: fused_training.fuse(layer, kernels):
         twin = copy.deepcopy(model)
         torch.manual_seed(0)
         outputs = build_network(adapt_model(twin), True, True).rewritten(rewrite)(images)

@@ -29,7 +29,7 @@ from torchslim.sizes import Size, sides
 from torchslim.weights.describing import following_its_head, labels_of
 from torchslim.weights.saving import top_scope, unwrapped
 
-_REPAID_AFTER = 16  # Images, for the time that `optimize` takes.
+_REPAID_AFTER = 64  # Images, for the time that `optimize` and loading its kernels take.
 SLIMS_LEARNING_RATE = 0.01
 
 

@@ -1,21 +1,53 @@
-"""A convolution for inference: batch norm folded in, activation fused, kernel laid out once."""
+"""Layers for inference: batch norm folded in, activation fused, kernel laid out once."""
 
 import copy
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
-from torchslim.fast import onednn, winograd
-from torchslim.nets.layers import Conv2d, Layer, convolve
+from torchslim.fast import cpu
+from torchslim.fast.rewriting import BOUNDS, UNBOUNDED, numbered
+from torchslim.nets.containers import Chain
+from torchslim.nets.layers import Conv2d, Layer, MaxPool, Pool, convolve
 from torchslim.nets.window import Shape, Window
 
-_MOST_SHAPES = 64  # For which a layer keeps its plan.
+_ROWS = 3  # Of a batch, for each thread.
 
 
-class FusedConv(Layer):
+class KernelLayer(Layer):
+    """A layer that one of the CPU's operators runs where it can, and PyTorch's elsewhere."""
+
+    _operator: Any = None  # Made on first use, since the passes still change the layer.
+
+    def operator_for(self, x: Tensor) -> Any:
+        if not cpu.serves(x):
+            return None
+        if self._operator is None:
+            from torchslim.fast.cpu import operators
+
+            self._operator = self.make_operator(operators) or False
+        return self._operator
+
+    def make_operator(self, operators: Any) -> Any:
+        """Its operator from that module, or None if there is none for it."""
+        raise NotImplementedError
+
+    def __getstate__(self) -> dict[str, Any]:  # An operator holds addresses.
+        return {**super().__getstate__(), "_operator": None}
+
+    def _apply(self, *arguments: Any, **keywords: Any) -> Any:
+        self._operator = None
+        return super()._apply(*arguments, **keywords)
+
+    def _load_from_state_dict(self, *arguments: Any) -> None:
+        self._operator = None
+        super()._load_from_state_dict(*arguments)
+
+
+class FusedConv(KernelLayer):
     weight: Tensor
     bias: Tensor
     adds_in_place = False  # Whether it may write its result over the map that it adds.
@@ -32,9 +64,6 @@ class FusedConv(Layer):
         self.register_buffer("weight", weight)
         self.register_buffer("bias", bias)
         self.window, self.groups, self.activation = window, groups, copy.deepcopy(activation)
-        self.suits_winograd = winograd.suits(window, weight, groups)
-        self._forms: dict[Any, Any] = {}  # The kernel in each form that has been needed.
-        self._plans: dict[Any, onednn.Convolve] = {}  # By the input's shape and type.
 
     @classmethod
     def of(cls, conv: Conv2d, scale: float = 1.0) -> "FusedConv":
@@ -55,73 +84,28 @@ class FusedConv(Layer):
         weight, bias = (torch.cat([getattr(c, name) for c in convs]) for name in ("weight", "bias"))
         return cls(weight, bias, convs[0].window, 1, convs[0].activation)
 
-    def forward(self, x: Tensor, plus: Tensor | None = None) -> Tensor:
-        """Convolves, adds `plus` if it is given, and activates."""
-        if not onednn.serves(x):
-            return self._by_pytorch(x, plus)
-        if torch.is_autocast_enabled("cpu"):
-            if torch.get_autocast_dtype("cpu") != torch.bfloat16 or not onednn.serves(
-                x := x.bfloat16()
-            ):
-                return self._by_pytorch(x, plus)
-            plus = None if plus is None else plus.bfloat16()
-        key = x.shape, x.dtype, plus is None, torch.get_num_threads()  # Each bears on the layout.
-        if (plan := self._plans.get(key)) is None:
-            if len(self._plans) >= _MOST_SHAPES:
-                self._plans.clear()
-            plan = self._plans[key] = self._plan(x, plus is not None)
-        return plan(x.contiguous(memory_format=torch.channels_last), plus)
-
-    def _by_pytorch(self, x: Tensor, plus: Tensor | None) -> Tensor:
-        y = convolve(x, self.weight, self.bias, self.window, self.groups)
-        return self._activated(y if plus is None else y + plus)
-
-    def _plan(self, x: Tensor, adds: bool) -> onednn.Convolve:
-        """Chooses the fastest way to convolve batches like `x`."""
-        window, kind = self.window, type(self.activation)
-        rows, columns = window.pads(0, x.shape[2]), window.pads(1, x.shape[3])
-        pads, plain = (rows[0], columns[0]), not adds and self.groups == 1
-        if plain and self.suits_winograd and winograd.pays(x, window.kernel, pads):
-            kernel = self._form("winograd", lambda: winograd.Kernel(self.weight, self.bias, pads))
-            if kind is nn.ReLU:
-                return lambda x, _: winograd.convolve(x, kernel, relu=True)
-            return lambda x, _: self._activated(winograd.convolve(x, kernel))
-        weight, bias = self.weight.to(x.dtype), self.bias.to(x.dtype)
-        if plain and x.shape[2:] == window.kernel and rows == columns == (0, 0):
-            by_pixel = weight.permute(0, 2, 3, 1)
-            matrix = self._form(
-                ("dense", x.dtype), lambda: onednn.packed_for_linear(by_pixel.flatten(1))
-            )
-            return lambda x, _: self._activated(
-                onednn.linear(x.permute(0, 2, 3, 1).flatten(1), matrix, bias)[..., None, None]
-            )
-
-        # oneDNN pads both sides alike. SAME's odd pixel takes a copy of the input or, where the
-        # arithmetic is cheap, a kernel that starts with zeros.
-        down, across = rows[1] - rows[0], columns[1] - columns[0]
-        widens = self.groups > 1 and window.rate == 1 and (down or across)
-        if widens:
-            weight, pads = F.pad(weight, (across, 0, down, 0)), (rows[1], columns[1])
-        margins = (0, 0, 0, 0) if widens else (0, across, 0, down)
-        shape = *x.shape[:2], x.shape[2] + margins[3], x.shape[3] + margins[1]
-        packed = self._form(
-            (weight.shape, x.dtype), lambda: onednn.PackedKernel(weight, bias, self.groups)
+    def forward(self, x: Tensor, plus: Tensor | None = None, out: Tensor | None = None) -> Tensor:
+        """Convolves, adds `plus` if it is given, and activates. The result may go into `out`."""
+        operator = self.operator_for(x)
+        if not operator or (plus is not None and self.groups > 1):
+            y = convolve(x, self.weight, self.bias, self.window, self.groups)
+            return self._activated(y if plus is None else y + plus)
+        in_place = (
+            self.adds_in_place
+            and plus is not None
+            and plus.is_contiguous(memory_format=torch.channels_last)
         )
-        fused = kind if kind in onednn.ACTIVATIONS else type(None)
-        run = packed.convolution(shape, pads, window.stride, window.rate, fused, self.adds_in_place)
-        if fused is kind and not any(margins):
-            return run
+        y = operator(x, plus, plus if in_place else out)
+        return y if self.only_clamps else self._activated(y)
 
-        def padded(x: Tensor, plus: Tensor | None) -> Tensor:
-            y = run(F.pad(x, margins) if any(margins) else x, plus)
-            return y if fused is kind else self._activated(y)
+    @property
+    def only_clamps(self) -> bool:
+        return type(self.activation) in BOUNDS
 
-        return padded
-
-    def _form(self, key: Any, make: Callable[[], Any]) -> Any:
-        if key not in self._forms:
-            self._forms[key] = make()
-        return self._forms[key]
+    def make_operator(self, operators: Any) -> Any:
+        if operators.can_convolve(self.weight, self.groups):
+            bounds = BOUNDS.get(type(self.activation), UNBOUNDED)
+            return operators.Convolution(self.weight, self.bias, self.window, self.groups, bounds)
 
     def _activated(self, y: Tensor) -> Tensor:
         return y if self.activation is None else self.activation(y)
@@ -129,13 +113,73 @@ class FusedConv(Layer):
     def output_shape(self, shape: Shape) -> Shape:
         return self.window.output_shape(shape, len(self.weight))
 
-    def __getstate__(self) -> dict[str, Any]:  # oneDNN's tensors do not pickle.
-        return {**super().__getstate__(), "_forms": {}, "_plans": {}}
 
-    def _apply(self, *arguments: Any, **keywords: Any) -> Any:
-        self._forms, self._plans = {}, {}
-        return super()._apply(*arguments, **keywords)
+class FusedPool(KernelLayer):
+    """A pool, with the activation that follows it if there is one."""
 
-    def _load_from_state_dict(self, *arguments: Any) -> None:
-        self._forms, self._plans = {}, {}
-        super()._load_from_state_dict(*arguments)
+    def __init__(self, pool: Pool, activation: nn.Module | None = None) -> None:
+        super().__init__()
+        self.pool, self.activation = copy.deepcopy(pool), activation
+
+    def forward(self, x: Tensor, out: Tensor | None = None) -> Tensor:
+        if operator := self.operator_for(x):
+            return operator(x, out=out)
+        return self.activation(self.pool(x)) if self.activation else self.pool(x)
+
+    def make_operator(self, operators: Any) -> Any:
+        window, bounds = self.pool.window, BOUNDS.get(type(self.activation))
+        if bounds and math.prod(window.kernel) <= operators.MOST_TAPS:
+            return operators.Pool(window, type(self.pool) is MaxPool, bounds)
+
+    def output_shape(self, shape: Shape) -> Shape:
+        return self.pool.output_shape(shape)
+
+
+class FusedSeparable(KernelLayer, Chain):
+    """A depthwise convolution with the 1x1 one after it, and the dense one before it if any."""
+
+    @classmethod
+    def among(cls, layers: Sequence[nn.Module]) -> list[nn.Module]:
+        """The layers, with each such run of them as one."""
+
+        def is_conv(layer: object, is_dense: bool) -> bool:
+            return (
+                isinstance(layer, FusedConv)
+                and layer.only_clamps
+                and (layer.groups == 1) == is_dense
+            )
+
+        joined: list[nn.Module] = []
+        for layer in layers:
+            if (
+                joined
+                and is_conv(joined[-1], False)
+                and is_conv(layer, True)
+                and is_pointwise(layer)
+            ):
+                start = -2 if len(joined) > 1 and is_conv(joined[-2], True) else -1
+                joined[start:] = [cls(numbered([*joined[start:], layer]))]
+            else:
+                joined.append(layer)
+        return joined
+
+    def forward(self, x: Tensor, plus: Tensor | None = None) -> Tensor:
+        # Threads share out the rows, and each must make those at its edges again.
+        if (operator := self.operator_for(x)) and len(x) * x.shape[
+            2
+        ] >= _ROWS * torch.get_num_threads():
+            return operator(x, plus)
+        *convs, last = self
+        for conv in convs:
+            x = conv(x)
+        return last(x, plus)
+
+    def make_operator(self, operators: Any) -> Any:
+        convs = [conv.make_operator(operators) for conv in self]  # type: ignore[operator]
+        return operators.Separable(convs) if all(convs) else None
+
+
+def is_pointwise(layer: object) -> bool:
+    return (
+        isinstance(layer, FusedConv) and layer.window.kernel == (1, 1) and layer.window.stride == 1
+    )

@@ -1,25 +1,29 @@
 """`optimize`: the same function as a net in eval mode, with less arithmetic and memory traffic."""
 
 import copy
-from collections.abc import Sequence
-from functools import partial
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from torchslim.errors import UsageError
-from torchslim.fast import onednn
-from torchslim.fast.fused import FusedConv
+from torchslim.fast import cpu
+from torchslim.fast.fused import FusedConv, FusedPool, FusedSeparable, is_pointwise
 from torchslim.fast.imported import optimized_graph
-from torchslim.fast.rewriting import pool_then_pointwise, why_not_rewritable, with_children
+from torchslim.fast.rewriting import (
+    new_map,
+    numbered,
+    pool_then_pointwise,
+    why_not_rewritable,
+    with_children,
+)
 from torchslim.fast.siblings import with_siblings_joined
-from torchslim.fast.streams import in_streams
 from torchslim.graphs.net import ImportedNet
 from torchslim.nets.chunking import Chunking, channels_last
-from torchslim.nets.containers import Branches, Chain, Container, joined_shape
+from torchslim.nets.containers import Branches, Chain, Container, Fork, joined_shape
 from torchslim.nets.inception_resnet_v2 import ScaledResidual
-from torchslim.nets.layers import Conv2d, Dropout, Layer, MaxPool
+from torchslim.nets.layers import AvgPool, Conv2d, Dropout, Layer, MaxPool, Pool
 from torchslim.nets.mobilenet_parts import Skip
 from torchslim.nets.net import Net, check_batch, check_fit
 from torchslim.nets.resnet import Bottleneck
@@ -72,7 +76,7 @@ class Stages(Chain):
     """Layers in inference form. On the CPU, large maps go through a few images at a time."""
 
     def __init__(self, layers: Sequence[Layer]) -> None:
-        super().__init__((str(n), rewrite(layer)) for n, layer in enumerate(layers))  # type: ignore[misc]
+        super().__init__(_in_turn(layers))
         self._chunking, owns_its_maps = Chunking(), False
         for layer in self.modules():  # After the first convolution, no map is the caller's.
             if isinstance(layer, _FusedResidual | _FusedBottleneck | _FusedSkip):
@@ -91,8 +95,7 @@ class Stages(Chain):
             or not self._modules
         ):
             return super().forward(channels_last(x))
-        run = partial(self._chunking.run, list(self))
-        return in_streams(run, x) if onednn.serves(x) else run(x)
+        return self._chunking.run(list(self), x)
 
 
 def rewrite(layer: nn.Module) -> nn.Module:
@@ -106,27 +109,30 @@ def rewrite(layer: nn.Module) -> nn.Module:
     if type(layer) is Bottleneck:
         return _FusedBottleneck(layer)
     if type(layer) is Skip:
-        return _FusedSkip((name, rewrite(child)) for name, child in layer.named_children())  # type: ignore[misc]
-    if type(layer) is MaxPool:
-        return _MaxPool(layer.window)
+        return _FusedSkip(_in_turn(layer))
+    if type(layer) in (MaxPool, AvgPool):
+        return FusedPool(layer)  # type: ignore[arg-type]
     if isinstance(layer, Branches):
         return _MergedBranches(list(layer))
+    if type(layer) is Fork:
+        *stem, left, right = layer
+        return Chain(numbered([*map(rewrite, stem), _MergedBranches([left, right])]))
     if pair := pool_then_pointwise(layer):
-        return _PoolAfter(*pair)
+        return _pool_after(*pair)
+    if type(layer) is Chain:
+        return Chain(_in_turn(layer))
     return with_children(layer, rewrite) if isinstance(layer, Container) else copy.deepcopy(layer)
 
 
-class _PoolAfter(Layer):
-    def __init__(self, pool: Layer, conv: Conv2d) -> None:
-        super().__init__()
-        self.conv, self.pool = FusedConv.of(conv), copy.deepcopy(pool)
-        self.activation, self.conv.activation = self.conv.activation or nn.Identity(), None
+def _in_turn(layers: Iterable[nn.Module]) -> list[tuple[str, Any]]:
+    """Rewrites layers of which each feeds only the next."""
+    return numbered(FusedSeparable.among([*map(rewrite, layers)]))
 
-    def forward(self, x: Tensor) -> Tensor:
-        return self.activation(self.pool(self.conv(x)))
 
-    def output_shape(self, shape: Shape) -> Shape:
-        return self.pool.output_shape(self.conv.output_shape(shape))
+def _pool_after(pool: Pool, conv: Conv2d) -> Layer:
+    fused = FusedConv.of(conv)
+    activation, fused.activation = fused.activation, None
+    return Chain([("conv", fused), ("pool", FusedPool(pool, activation))])
 
 
 class _MergedBranches(Layer):
@@ -136,7 +142,7 @@ class _MergedBranches(Layer):
         super().__init__()
         rests: list[Any] = [rewrite(branch) for branch in branches]
         firsts: list[Any] = [next(iter(r)) if isinstance(r, Container) else None for r in rests]
-        merged = {n: first for n, first in enumerate(firsts) if _is_pointwise(first)}
+        merged = {n: first for n, first in enumerate(firsts) if is_pointwise(first)}
         if {type(first.activation) for first in merged.values()} not in _ALIKE:
             merged = {}
         self.shared = FusedConv.side_by_side([*merged.values()]) if merged else None
@@ -144,22 +150,48 @@ class _MergedBranches(Layer):
         for n in merged:
             del rests[n]._modules[next(iter(rests[n]._modules))]
         self.rests = nn.ModuleList(rests)
+        self._latest: tuple[Any, list[Shape]] = (
+            None,
+            [],
+        )  # An input's size, and the branches' shapes.
 
-    def forward(self, x: Tensor) -> Tensor:
-        starts = self.shared(x).split(self.widths, 1) if self.shared else [x] * len(self.rests)
-        parts = zip(self.rests, starts, self.widths, strict=True)
-        return torch.cat([rest(start if width else x) for rest, start, width in parts], 1)
+    def forward(self, x: Tensor, out: Tensor | None = None) -> Tensor:
+        shared = self.shared(x).split_with_sizes(self.widths, 1) if self.shared else ()
+        starts = [shared[n] if width else x for n, width in enumerate(self.widths)]
+        if not cpu.serves(x):
+            return torch.cat(
+                [rest(start) for rest, start in zip(self.rests, starts, strict=True)], 1
+            )
+        size, shapes = self._latest
+        if size != x.shape[1:]:
+            size, shapes = self._latest = x.shape[1:], self._shapes(Shape(*x.shape[1:]))
+        joined = new_map(x, *joined_shape(shapes)) if out is None else out
+        places = joined.split_with_sizes([shape.channels for shape in shapes], 1)
+        for rest, start, place in zip(self.rests, starts, places, strict=True):
+            _run_into(rest, start, place)
+        return joined
 
     def output_shape(self, shape: Shape) -> Shape:
+        return joined_shape(self._shapes(shape))
+
+    def _shapes(self, shape: Shape) -> list[Shape]:
         starts = [shape._replace(channels=width) if width else shape for width in self.widths]
-        return joined_shape([r.output_shape(s) for r, s in zip(self.rests, starts, strict=True)])  # type: ignore[operator]
+        return [r.output_shape(s) for r, s in zip(self.rests, starts, strict=True)]  # type: ignore[operator]
 
 
-def _is_pointwise(layer: object) -> bool:
-    return isinstance(layer, FusedConv) and (layer.window.kernel, layer.window.stride) == (
-        (1, 1),
-        1,
+def _run_into(layer: Any, x: Tensor, out: Tensor) -> None:
+    """Runs a branch so that its last layer writes straight into the joined map, if it can."""
+    while type(layer) is Chain and layer._modules:
+        *first, layer = layer
+        for each in first:
+            x = each(x)
+    y = (
+        layer(x, out=out)
+        if isinstance(layer, FusedConv | FusedPool | _MergedBranches)
+        else layer(x)
     )
+    if y is not out:
+        out.copy_(y)
 
 
 class _FusedResidual(Layer):
@@ -205,35 +237,3 @@ class _FusedSkip(Chain):
         for layer in layers:
             inner = layer(inner)
         return last(inner, plus=x)
-
-
-class _MaxPool(MaxPool):
-    """On a CPU, takes maxima of slices. PyTorch's own pool also works out where each one lay."""
-
-    def forward(self, x: Tensor) -> Tensor:
-        if x.device.type != "cpu" or torch.compiler.is_compiling():
-            return super().forward(x)
-        for axis in 0, 1:
-            x = self._along(x, axis)
-        return x
-
-    def _along(self, x: Tensor, axis: int) -> Tensor:
-        length, stride, size = self.window.kernel[axis], self.window.stride, x.shape[2 + axis]
-        before, after = self.window.pads(axis, size)
-        count = (size + before + after - length) // stride + 1
-        if count < 1:
-            raise RuntimeError("The map is smaller than the pool.")
-
-        def taps(offset: int, first: int = 0, stop: int = count) -> Tensor:
-            places = slice(first * stride + offset, (stop - 1) * stride + offset + 1, stride)
-            return x[:, :, :, places] if axis else x[:, :, places]
-
-        offsets = range(-before, length - before)
-        inside = [n for n in offsets if 0 <= n < size - (count - 1) * stride][:2]
-        y = torch.maximum(taps(inside[0]), taps(inside[-1]))
-        for offset in (n for n in offsets if n not in inside):  # Without those past an edge.
-            first, stop = max(-(offset // stride), 0), min((size - 1 - offset) // stride + 1, count)
-            if first < stop:
-                part = y.narrow(2 + axis, first, stop - first)
-                torch.maximum(part, taps(offset, first, stop), out=part)
-        return y

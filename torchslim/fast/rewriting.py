@@ -2,8 +2,8 @@
 
 import copy
 import math
-from collections.abc import Callable
-from typing import NamedTuple, TypeVar
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple, TypeVar
 
 from torch import Tensor, nn
 
@@ -15,12 +15,18 @@ from torchslim.nets.net import Net
 Module = TypeVar("Module", bound=nn.Module)
 
 
+Bounds = tuple[float, float]
+UNBOUNDED: Bounds = -math.inf, math.inf
+# The activations that only clamp, with their bounds.
+BOUNDS: dict[type, Bounds] = {type(None): UNBOUNDED, nn.ReLU: (0.0, math.inf), nn.ReLU6: (0.0, 6.0)}
+
+
 class Pending(NamedTuple):
     """A map, and the batch norm and the clamp that it still needs."""
 
     map: Tensor
     norm: BatchNorm | None = None
-    bounds: tuple[float, float] = (-math.inf, math.inf)
+    bounds: Bounds = UNBOUNDED
 
 
 def why_not_rewritable(net: Net) -> str | None:
@@ -44,3 +50,13 @@ def pool_then_pointwise(layer: nn.Module) -> tuple[AvgPool, Conv2d] | None:
         case [AvgPool() as pool, Conv2d(kernel_size=(1, 1), stride=(1, 1)) as conv]:
             return pool, conv
     return None
+
+
+def new_map(like: Tensor, channels: int, height: int, width: int) -> Tensor:
+    """An empty channels-last map for as many images as `like` has."""
+    return like.new_empty(len(like), height, width, channels).permute(0, 3, 1, 2)
+
+
+def numbered(layers: Iterable[Any]) -> list[tuple[str, Any]]:
+    """Names for a container's layers, where they are no scopes."""
+    return [(str(number), layer) for number, layer in enumerate(layers)]

@@ -9,11 +9,6 @@ def pixel_rows(x: Tensor) -> Tensor:
     return rows if rows.stride(1) == 1 or rows.shape[1] == 1 else rows.contiguous()
 
 
-def new_map(like: Tensor, channels: int, height: int, width: int) -> Tensor:
-    """An empty channels-last map for as many images as `like` has."""
-    return like.new_empty(len(like), height, width, channels).permute(0, 3, 1, 2)
-
-
 def block_width(channels: int) -> int:
     """The channels that one program takes."""
     return 64 if channels % 64 == 0 else 32

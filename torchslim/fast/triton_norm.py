@@ -7,7 +7,7 @@ normalised straight into their joined output. Sums are added in a fixed order. I
 map has M rows of C channels, and a program takes tiles of BM by BC.
 """
 
-from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -15,8 +15,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from torchslim.fast import joining
 from torchslim.fast.rewriting import Pending
-from torchslim.fast.triton_maps import block_width, new_map, pixel_rows
+from torchslim.fast.triton_maps import block_width, pixel_rows
 
 _TILE = 4096
 _MOST_PARTS = 512  # Partial sums for a channel.
@@ -119,11 +120,7 @@ def apply_sums(
 
 
 def _launch(part: Pending, out: Tensor, saved: tuple[Tensor, Tensor] | None = None) -> Tensor:
-    """Fills `out` with the output, and returns the batch's statistics.
-
-    Given those and the output's gradient as `saved`, it fills `out` with the input's gradient,
-    and returns beta's and gamma's.
-    """
+    """Runs the three kernels, forward or backward, as `joining.Launch` says."""
     norm: Any = part.norm
     x, out, backward = pixel_rows(part.map), pixel_rows(out), saved is not None
     rows, channels = x.shape
@@ -148,36 +145,4 @@ def _launch(part: Pending, out: Tensor, saved: tuple[Tensor, Tensor] | None = No
     return totals
 
 
-class _NormaliseAndJoin(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, recipes: list[tuple[Any, Any]], *tensors: Tensor) -> Tensor:
-        """`tensors` are the maps, and then the norms' parameters, so that those get gradients."""
-        maps = tensors[: len(recipes)]
-        ctx.recipes, ctx.widths, ctx.stats = recipes, [x.shape[1] for x in maps], []
-        joined = new_map(maps[0], sum(ctx.widths), *maps[0].shape[2:])
-        for x, (norm, bounds), out in zip(maps, recipes, joined.split(ctx.widths, 1), strict=True):
-            if norm is None:
-                out.copy_(x)
-            ctx.stats.append(norm and _launch(Pending(x, norm, bounds), out))
-        ctx.save_for_backward(*maps)
-        return joined
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        of_maps, of_parameters = [], []
-        columns = ctx.saved_tensors, ctx.recipes, ctx.stats, grad.split(ctx.widths, 1)
-        for x, (norm, bounds), stats, incoming in zip(*columns, strict=True):
-            if norm is None:
-                of_maps.append(incoming)
-                continue
-            of_maps.append(new_map(x, *x.shape[1:]))
-            beta, gamma = _launch(Pending(x, norm, bounds), of_maps[-1], (stats, incoming))
-            of_parameters += [gamma, beta] if norm.has_gamma else [beta]
-        return None, *of_maps, *of_parameters
-
-
-def normalise_and_join(parts: Sequence[Pending]) -> Tensor:
-    """Normalises and clamps each map that has a norm, and joins all along the channels."""
-    parameters = [each for part in parts if part.norm for each in part.norm.parameters()]
-    recipes = [(part.norm, part.bounds) for part in parts]
-    return _NormaliseAndJoin.apply(recipes, *(part.map for part in parts), *parameters)
+normalise_and_join = partial(joining.normalise_and_join, _launch)

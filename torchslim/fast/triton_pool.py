@@ -13,7 +13,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from torchslim.fast.triton_maps import block_width, new_map, pixel_rows
+from torchslim.fast.rewriting import new_map
+from torchslim.fast.triton_maps import block_width, pixel_rows
 from torchslim.nets.layers import MaxPool, Pool
 from torchslim.nets.window import Shape
 

@@ -198,3 +198,12 @@ def not_a(kind: str, path: Path) -> str:
         return f"{path} is empty. Copy or download it again."
     usual = f"not {kind}, or is damaged or cut short. Copy or download it again"
     return f"{path} is {other_kind_of(path, kind) or usual}."
+
+
+def exists(path: Path) -> bool:
+    """Raises if a folder on the way is closed. From Python 3.14, `Path.exists` hides that."""
+    try:
+        path.stat()
+    except (FileNotFoundError, NotADirectoryError):
+        return False
+    return True

@@ -7,13 +7,13 @@ from functools import partial
 from typing import Protocol
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
 from torchslim.data.loader import Batch
 from torchslim.eval.adapter import AdaptedModel
 from torchslim.eval.task import Task
-from torchslim.fast import gpu_training
+from torchslim.fast import fused_training
 from torchslim.fast.training import training_form
 from torchslim.runtime import capture
 from torchslim.runtime.capture import CapturedFunction, can_capture, runs_python_of_its_own
@@ -61,7 +61,7 @@ def fastest_step(trainer: Steps, batches: list[Batch], learning_rate: float) -> 
     if not can_capture(trainer.context.device):
         network = trainer.network
         if s.switches.fast_forms and trainer.model.rewritable:
-            network = network.rewritten(training_form)
+            network = network.rewritten(_cpu_pass(trainer))
         return partial(trainer.train_step, network=_compiled(network) if s.compile else network)
     captured = s.switches.fast_forms if s.cuda_graph is None else s.cuda_graph
     if s.cuda_graph is None and runs_python_of_its_own(trainer.model.module, trainer.task):
@@ -84,14 +84,29 @@ def fastest_step(trainer: Steps, batches: list[Batch], learning_rate: float) -> 
     return trainer.train_step
 
 
+def _cpu_pass(trainer: Steps) -> Callable[[nn.Module], nn.Module]:
+    """The CPU's kernels take float32 alone, and a compiler writes its own."""
+    weights = list(trainer.model.module.parameters())
+    suits = trainer.dtype is None and all(w.is_cpu and w.dtype == torch.float32 for w in weights)
+    has_maps = any(w.requires_grad and w.shape[2:] > (1, 1) for w in weights)  # A head has none.
+    if (
+        suits
+        and has_maps
+        and not trainer.settings.compile
+        and (kernels := fused_training.cpu_kernels())
+    ):
+        return partial(fused_training.fuse, kernels=kernels)
+    return training_form
+
+
 def _forms(trainer: Steps) -> Iterator[tuple[str, Network]]:
     """The networks to try on a GPU, the fastest first."""
     s, network = trainer.settings, trainer.network
     if s.switches.fast_forms and trainer.model.rewritable:
-        if not s.compile and (kernels := gpu_training.triton_kernels()):
+        if not s.compile and (kernels := fused_training.triton_kernels()):
             yield (
                 "fused Triton kernels",
-                network.rewritten(partial(gpu_training.fuse, kernels=kernels)),
+                network.rewritten(partial(fused_training.fuse, kernels=kernels)),
             )
         network = network.rewritten(training_form)
     if s.compile:

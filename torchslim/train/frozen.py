@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from torchslim.eval.adapter import AdaptedModel
 from torchslim.fast.inference import Stages
+from torchslim.fast.rewriting import numbered
 from torchslim.nets.containers import Chain
 from torchslim.nets.layers import Layer
 from torchslim.nets.net import AUX, Net
@@ -92,4 +93,4 @@ def _forked(join: Callable[[Sequence[Layer]], nn.Module], *parts: Sequence[Layer
 
 
 def _chain(layers: Sequence[Layer]) -> Chain:
-    return Chain((str(number), layer) for number, layer in enumerate(layers))
+    return Chain(numbered(layers))

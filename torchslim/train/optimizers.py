@@ -5,7 +5,7 @@ Each state entry is named as TensorFlow names the slot: `<variable>/RMSProp_1` i
 step then reads nothing from the host.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -17,6 +17,7 @@ Group = dict[str, Any]
 Tensors = list[Tensor]
 Rate = float | Tensor
 
+_PIECE = 1 << 19  # Values.
 _VECTOR_SCALE = 0.3  # Of biases and of batch norm's variables, which work on normalised values.
 
 
@@ -25,6 +26,8 @@ class SlotOptimizer(torch.optim.Optimizer):
 
     scalars: tuple[str, ...] = ()
     """Entries of a group that TensorFlow saves as variables of their own."""
+    is_elementwise = True
+    """Whether `update` changes only the values it is given, so that it can take them in pieces."""
 
     def initial_slots(self, group: Group) -> dict[str, float]:
         """Each slot's name and starting value."""
@@ -51,8 +54,29 @@ class SlotOptimizer(torch.optim.Optimizer):
             if weights := [weight for weight in group["params"] if weight.grad is not None]:
                 states = [self.slots_of(weight, group) for weight in weights]
                 slots = ([state[name] for state in states] for name in self.initial_slots(group))
-                self.update(group, weights, [weight.grad.to_dense() for weight in weights], *slots)
+                tensors = [weights, [weight.grad.to_dense() for weight in weights], *slots]
+                in_pieces = self.is_elementwise and all(weight.is_cpu for weight in weights)
+                for piece in _pieces(tensors) if in_pieces else [tensors]:
+                    self.update(group, *piece)
         return loss
+
+
+def _pieces(tensors: list[Tensors]) -> Iterator[list[Tensors]]:
+    """Cuts matching lists of tensors into pieces that stay in a CPU's cache through an update."""
+    piece: list[Sequence[Tensor]] = []
+    size = 0
+    for matching in zip(*tensors, strict=True):
+        count = -(-matching[0].numel() // _PIECE)
+        for rows in (
+            zip(*(each.chunk(count) for each in matching), strict=True) if count > 1 else [matching]
+        ):
+            piece.append(rows)
+            size += rows[0].numel()
+            if size >= _PIECE // 2:
+                yield [*map(list, zip(*piece, strict=True))]
+                piece, size = [], 0
+    if piece:
+        yield [*map(list, zip(*piece, strict=True))]
 
 
 def _average_squares(averages: Tensors, values: Tensors, decay: float) -> None:
@@ -135,6 +159,7 @@ class Adam(SlotOptimizer):
     """`tf.train.AdamOptimizer`. Unlike PyTorch's, it adds epsilon before the bias correction."""
 
     scalars = "beta1_power", "beta2_power"
+    is_elementwise = False
 
     def __init__(
         self,

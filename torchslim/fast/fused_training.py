@@ -1,11 +1,10 @@
-"""A net's training form for a GPU. It shares the net's variables and modes.
+"""A net's training form on torchslim's own kernels. It shares the net's variables and modes.
 
 Sibling 1x1 convolutions run as one, average pools follow them, and each batch norm is written
 with its activation straight into its block's joined map.
 """
 
 import importlib.util
-import math
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import NamedTuple
@@ -14,25 +13,43 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from torchslim.fast.rewriting import Pending, pool_then_pointwise, with_children
+from torchslim.fast import cpu
+from torchslim.fast.rewriting import BOUNDS, Pending, pool_then_pointwise, with_children
 from torchslim.fast.siblings import with_siblings_joined
 from torchslim.nets.containers import Branches, Chain, Container, Fork
 from torchslim.nets.inception_resnet_v2 import ScaledResidual
 from torchslim.nets.layers import Conv2d, Layer, Pool, convolve
+from torchslim.nets.window import Window
 
-# The activations that only clamp, with their bounds.
-_BOUNDS: dict[type, tuple[float, float]] = {
-    type(None): (-math.inf, math.inf),
-    nn.ReLU: (0.0, math.inf),
-    nn.ReLU6: (0.0, 6.0),
-}
+
+def _convolve_on_a_gpu(
+    x: Tensor, weight: Tensor, bias: Tensor | None, window: Window, groups: int
+) -> Tensor:
+    if groups == 1 and (spare := -x.shape[1] % 8):
+        # cuDNN's tensor-core kernels want the input's channels in eights.
+        x, weight = (F.pad(each, (0, 0, 0, 0, 0, spare)) for each in (x, weight))
+    return convolve(x, weight, bias, window, groups)
 
 
 class Kernels(NamedTuple):
-    """The two operations that the form is built on."""
+    """The operations that the form is built on."""
 
     join: Callable[[Sequence[Pending]], Tensor]  # Finishes maps, side by side in one.
     pool: Callable[[Pool, Tensor], Tensor]
+    convolve: Callable[..., Tensor] = convolve
+
+    def apply(self, conv: Conv2d, x: Tensor) -> Tensor:
+        """A layer's convolution and bias, without its norm and activation."""
+        return self.convolve(x, conv.weight, conv.bias, conv.window, conv.groups)
+
+
+def cpu_kernels() -> Kernels | None:
+    """The kernels in Numba, if they run on this processor."""
+    if not cpu.is_available():
+        return None
+    from torchslim.fast.cpu import autograd, norm
+
+    return Kernels(norm.normalise_and_join, autograd.pool, autograd.convolve)
 
 
 def triton_kernels() -> Kernels | None:
@@ -41,7 +58,7 @@ def triton_kernels() -> Kernels | None:
         return None
     from torchslim.fast import triton_norm, triton_pool
 
-    return Kernels(triton_norm.normalise_and_join, triton_pool.pool)
+    return Kernels(triton_norm.normalise_and_join, triton_pool.pool, _convolve_on_a_gpu)
 
 
 def fuse(layer: nn.Module, kernels: Kernels) -> "_Fused":
@@ -66,7 +83,7 @@ def fuse(layer: nn.Module, kernels: Kernels) -> "_Fused":
     if isinstance(layer, Container):
         return _Plain(kernels, with_children(layer, partial(fuse, kernels=kernels)))
     if isinstance(layer, Conv2d):
-        return _Plain(kernels, lambda x: layer.finish(_convolve(layer, x)))
+        return _Plain(kernels, lambda x: layer.finish(kernels.apply(layer, x)))
     return _Plain(kernels, layer)
 
 
@@ -116,10 +133,10 @@ class _Unit(_Fused):
         return conv if conv.kernel_size == conv.stride == (1, 1) and conv.groups == 1 else None
 
     def parts(self, x: Tensor, start: Tensor | None = None) -> list[Pending]:
-        y = _convolve(self.conv, x) if start is None else start
+        y = self.kernels.apply(self.conv, x) if start is None else start
         if self.pool:
             y = self.kernels.pool(self.pool, y)
-        return [Pending(y, self.conv.BatchNorm, _BOUNDS[type(self.conv.activation)])]
+        return [Pending(y, self.conv.BatchNorm, BOUNDS[type(self.conv.activation)])]
 
 
 class _Sequence(_Fused):
@@ -148,7 +165,8 @@ class _Siblings(_Fused):
     def parts(self, x: Tensor, start: Tensor | None = None) -> list[Pending]:
         starts = {}
         if convs := self.shared.values():
-            merged = F.conv2d(x, torch.cat([conv.weight for conv in convs]))
+            weight = torch.cat([conv.weight for conv in convs])
+            merged = self.kernels.convolve(x, weight, None, Window((1, 1)), 1)
             widths = [conv.out_channels for conv in convs]
             starts = dict(zip(self.shared, merged.split(widths, 1), strict=True))
         return [
@@ -159,7 +177,8 @@ class _Siblings(_Fused):
 class _Residual(_Fused):
     def __init__(self, kernels: Kernels, unit: ScaledResidual) -> None:
         super().__init__(kernels)
-        *branches, self.project = unit.parts()
+        *branches, project = unit.parts()
+        self.project = fuse(project, kernels)
         self.unit, self.branches = unit, _Siblings(kernels, branches)
 
     def parts(self, x: Tensor, start: Tensor | None = None) -> list[Pending]:
@@ -169,12 +188,4 @@ class _Residual(_Fused):
 def _is_unit(layer: nn.Module) -> bool:
     if not isinstance(layer, Conv2d) or layer.BatchNorm is None:
         return False
-    return layer.BatchNorm.training and type(layer.activation) in _BOUNDS
-
-
-def _convolve(conv: Conv2d, x: Tensor) -> Tensor:
-    weight = conv.weight
-    if conv.groups == 1 and (spare := -conv.in_channels % 8):
-        # cuDNN's tensor-core kernels want the input's channels in eights.
-        x, weight = (F.pad(each, (0, 0, 0, 0, 0, spare)) for each in (x, weight))
-    return convolve(x, weight, conv.bias, conv.window, conv.groups)
+    return layer.BatchNorm.training and type(layer.activation) in BOUNDS

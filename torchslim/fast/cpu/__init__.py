@@ -1,0 +1,34 @@
+"""Kernels for x86 processors, written in Python and compiled by Numba, as Triton's are for a GPU.
+
+They work on float32 maps that are channels last, and run on PyTorch's own threads. Importing any
+module of this package imports Numba, so callers first ask `serves`.
+"""
+
+import functools
+import importlib
+import logging
+
+import torch
+from torch import Tensor
+
+log = logging.getLogger(__name__)
+
+
+def serves(x: Tensor) -> bool:
+    """Whether the kernels can take `x`, with no compiler, tracer or autocast choosing others."""
+    if torch.compiler.is_compiling() or torch.jit.is_tracing() or type(x) is not Tensor:
+        return False
+    is_plain = x.is_cpu and x.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
+    return is_plain and x.ndim == 4 and x.numel() > 0 and is_available()
+
+
+@functools.cache
+def is_available() -> bool:
+    """Whether the kernels run here. If not, PyTorch's operators give the same results."""
+    if torch.backends.cpu.get_cpu_capability() not in ("AVX2", "AVX512"):
+        return False
+    try:
+        return not importlib.import_module(f"{__name__}.launch").IS_DISABLED
+    except (ImportError, AttributeError, OSError) as error:
+        log.warning("Running without the fast CPU kernels: %s", error)
+        return False

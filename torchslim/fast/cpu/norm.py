@@ -1,0 +1,182 @@
+"""Batch norm in training, with its clamp: two passes over the map each way, where PyTorch has five.
+
+The first pass sums each segment of the batch's pixels, and the second writes the result.
+"""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from torchslim.fast import joining
+from torchslim.fast.cpu import serves
+from torchslim.fast.cpu.launch import Address, as_pixels, launch, layout_of
+from torchslim.fast.cpu.product import share
+from torchslim.fast.cpu.simd import (
+    LANES,
+    Vector,
+    clamp,
+    inline,
+    jit,
+    load,
+    store,
+    where_less,
+    zeros,
+)
+from torchslim.fast.rewriting import Pending
+
+_SEGMENT = 1024  # Pixels. Longer sums in float32 would lose digits.
+
+
+class Rows(NamedTuple):
+    """A map as a row of channels for each pixel."""
+
+    start: Address
+    pitch: int
+
+
+class Affine(NamedTuple):
+    """The output is `clamp((x - mean) * slope + beta, low, high)`."""
+
+    mean: Address
+    slope: Address
+    beta: Address
+    low: float
+    high: float
+
+
+def normalise_and_join(parts: Sequence[Pending]) -> Tensor:
+    """Normalises and clamps each map that has a norm, and joins all along the channels."""
+    if all(serves(part.map) for part in parts):
+        return joining.normalise_and_join(_launch, parts)
+    return torch.cat([(norm(x) if norm else x).clamp(*bounds) for x, norm, bounds in parts], 1)
+
+
+def _rows(x: Tensor) -> Any:
+    return x, layout_of(x).pitch
+
+
+def _launch(part: Pending, out: Tensor, saved: tuple[Tensor, Tensor] | None = None) -> Tensor:
+    norm: Any = part.norm
+    x, parts = as_pixels(part.map), torch.get_num_threads()
+    if x.shape[1] != norm.num_features:
+        raise RuntimeError(f"The batch norm takes {norm.num_features} channels, not {x.shape[1]}.")
+    pixels, channels = size = x.numel() // x.shape[1], x.shape[1]
+    segments = min(-(-pixels // (_SEGMENT * parts)) * parts, pixels)
+    sums = x.new_zeros(segments, 2, channels)
+    if saved is None:
+        launch(_moments, segments, _rows(x), *size, sums)
+        stats = _statistics(norm, sums, pixels)
+        affine = stats[0], stats[2], norm.bias, *part.bounds
+        launch(_normalise, parts, _rows(x), _rows(out), *size, affine)
+        return stats
+    (mean, scale, slope), grad = saved[0], as_pixels(saved[1])
+    affine = mean, slope, norm.bias, *part.bounds
+    launch(_sum_gradients, segments, _rows(x), _rows(grad), *size, affine, sums)
+    totals = sums.sum(0)
+    totals[1] *= scale
+    means = totals / pixels
+    means[1] *= scale
+    launch(_pass_gradient, parts, _rows(x), _rows(grad), _rows(out), *size, affine, means)
+    return totals
+
+
+def _statistics(norm: Any, moments: Tensor, pixels: int) -> Tensor:
+    """The mean, 1 / deviation and slope, from the segments'. It moves the running statistics."""
+    counts = (torch.arange(len(moments) + 1, device="cpu") * pixels // len(moments)).diff()[:, None]
+    means, squares = moments.double().unbind(1)
+    mean = (means * counts).sum(0) / pixels
+    squares = (squares + counts * (means - mean).square()).sum(0)
+    norm.running_mean.lerp_(mean.float(), norm.momentum or 0.0)
+    norm.running_var.lerp_((squares / max(pixels - 1, 1)).float(), norm.momentum or 0.0)
+    scale = (squares / pixels + norm.eps).rsqrt()
+    return torch.stack([mean, scale, scale * norm.weight]).float()
+
+
+@inline
+def _at(rows: Rows, pixel: int, channel: int, count: int) -> Vector:
+    return load(rows.start + pixel * rows.pitch + channel, zeros(LANES), count)
+
+
+@inline
+def _passed(grad: Vector, centred: Vector, a: Affine, channel: int, count: int) -> Vector:
+    """The gradient, where the clamp lets it through."""
+    y = centred * load(a.slope + channel, grad, count) + load(a.beta + channel, grad, count)
+    return where_less(a.low, y, where_less(y, a.high, grad, 0), 0)
+
+
+@jit
+def _moments(part: int, parts: int, x: Rows, pixels: int, channels: int, sums: Address) -> None:
+    """Welford's running mean and sum of squared deviations."""
+    (first, last), means = share(pixels, 1, part, parts), sums + 2 * part * channels
+    for pixel in range(first, last):
+        weight = 1 / (pixel - first + 1)
+        for c in range(0, channels, LANES):
+            count, squares = channels - c, means + channels + c
+            value = _at(x, pixel, c, count)
+            old = load(means + c, value, count)
+            new = old + (value - old) * weight
+            store(means + c, new, count)
+            store(squares, load(squares, value, count) + (value - old) * (value - new), count)
+
+
+@jit
+def _normalise(
+    part: int, parts: int, x: Rows, y: Rows, pixels: int, channels: int, a: Affine
+) -> None:
+    first, last = share(pixels, 1, part, parts)
+    for pixel in range(first, last):
+        for c in range(0, channels, LANES):
+            count = channels - c
+            value = _at(x, pixel, c, count)
+            value -= load(a.mean + c, value, count)
+            value = value * load(a.slope + c, value, count) + load(a.beta + c, value, count)
+            store(y.start + pixel * y.pitch + c, clamp(value, a.low, a.high), count)
+
+
+@jit
+def _sum_gradients(
+    part: int,
+    parts: int,
+    x: Rows,
+    grads: Rows,
+    pixels: int,
+    channels: int,
+    a: Affine,
+    sums: Address,
+) -> None:
+    (first, last), plain = share(pixels, 1, part, parts), sums + 2 * part * channels
+    for pixel in range(first, last):
+        for c in range(0, channels, LANES):
+            count, weighted = channels - c, plain + channels + c
+            centred = _at(x, pixel, c, count) - load(a.mean + c, zeros(LANES), count)
+            grad = _passed(_at(grads, pixel, c, count), centred, a, c, count)
+            store(plain + c, load(plain + c, grad, count) + grad, count)
+            store(weighted, load(weighted, grad, count) + grad * centred, count)
+
+
+@jit
+def _pass_gradient(
+    part: int,
+    parts: int,
+    x: Rows,
+    grads: Rows,
+    out: Rows,
+    pixels: int,
+    channels: int,
+    a: Affine,
+    means: Address,
+) -> None:
+    first, last = share(pixels, 1, part, parts)
+    for pixel in range(first, last):
+        for c in range(0, channels, LANES):
+            count = channels - c
+            centred = _at(x, pixel, c, count) - load(a.mean + c, zeros(LANES), count)
+            grad = _passed(_at(grads, pixel, c, count), centred, a, c, count)
+            grad = (
+                grad
+                - load(means + c, grad, count)
+                - centred * load(means + channels + c, grad, count)
+            )
+            store(out.start + pixel * out.pitch + c, grad * load(a.slope + c, grad, count), count)
