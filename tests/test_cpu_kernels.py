@@ -6,12 +6,15 @@ import math
 import random
 from functools import partial
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
 from goldens import difference, fill_synthetic
 from helpers import python
 
+from torchslim.data.transforms import batched
+from torchslim.data.transforms.preprocessing import Preprocessing
 from torchslim.eval.adapter import adapt_model
 from torchslim.fast import cpu, fused_training
 from torchslim.fast.rewriting import BOUNDS, Pending
@@ -237,3 +240,16 @@ from torchslim.fast.cpu import channelwise, launch
 print(launch._compiled(channelwise._slide)[0].cache_hits)
 """
     assert python("-c", script).stdout.split() == ["1"]
+
+
+@pytest.mark.parametrize(
+    ("pipeline", "training"), [("inception", False), ("vgg", False), ("vgg", True)]
+)
+def test_the_resizing_kernel_gives_the_pipelines_pixels(pipeline, training):
+    how, draw = Preprocessing(pipeline, (37, 50), training=training), np.random.default_rng(0)
+    for seed, shape in enumerate([(1, 1, 3), (20, 333, 3), (500, 61, 3), (90, 70, 1), (64, 64, 3)]):
+        pixels = draw.integers(256, size=shape, dtype=np.uint8)[::-1]
+        rngs = [np.random.default_rng(seed) if training else None for _ in range(2)]
+        view = batched.draw_view(how, pixels, None, rngs[0])
+        ours = batched.render(view, pipeline, torch.empty(37, 50, 3), by_kernel=True)
+        assert difference(ours.permute(2, 0, 1), how(pixels, rng=rngs[1])) < 1e-6

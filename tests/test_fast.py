@@ -4,6 +4,7 @@ import copy
 import pickle
 import platform
 from collections import Counter
+from functools import partial
 
 import numpy as np
 import pytest
@@ -221,3 +222,13 @@ def test_a_plain_net_gives_its_maps_as_it_got_them_and_hooks_see_whole_batches()
     assert quick.is_contiguous() and quick.requires_grad
     assert difference(quick.detach(), model.forward_features(images).detach()) < 1e-5
     assert len(seen) == 1
+
+
+def test_streams_give_the_batchs_answers_and_leave_the_thread_count(request):
+    request.addfinalizer(partial(torch.set_num_threads, torch.get_num_threads()))
+    torch.set_num_threads(2)
+    model = fill_synthetic(Net("resnet_v1_50", final_endpoint="block1")).eval()
+    images = torch.rand(9, 3, 40, 40)
+    with torch.inference_mode():
+        assert difference(optimize(model)(images), model(images)) < 1e-5
+    assert torch.get_num_threads() == 2

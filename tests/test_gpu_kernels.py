@@ -133,7 +133,7 @@ def compile_only(kernel, *arguments, **_):
     print(kernel.__name__, len(triton.compile(source, GPUTarget("cuda", 90, 32)).asm["cubin"]))
 
 JITFunction.run = compile_only
-join, pool = fused_training.triton_kernels()
+join, pool, _ = fused_training.triton_kernels()
 x = torch.zeros(2, 48, 9, 9, dtype=torch.bfloat16, requires_grad=True)
 y = join([fused_training.Pending(x, BatchNorm(48, Norm(0.9, 1e-3, False)), (0.0, math.inf))])
 pool(MaxPool(Window((3, 3), 2)), pool(AvgPool(Window((3, 3))), y)).sum().backward()"""

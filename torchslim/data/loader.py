@@ -33,6 +33,7 @@ Batch = tuple[Any, Any]  # Inputs and targets.
 
 _MOST_THREADS = 12  # More would only wait for the interpreter's lock.
 _GROUP = 8  # Images that one thread takes at a time.
+_REPAYS_KERNEL = 1000  # Images in a dataset, for the time that loading the resizing kernel takes.
 _LARGE_IMAGE = 1 << 20  # Bytes. Holding several such would make the heap grow and shrink.
 
 
@@ -151,7 +152,7 @@ class _ImageReader:
     def _render(self, draws: list[Draw], out: Tensor) -> None:
         if self._batched:
             for view, row in zip(self._views(draws), out, strict=True):
-                batched.render(view, self._how.name, row)
+                batched.render(view, self._how.name, row, len(self._dataset) >= _REPAYS_KERNEL)
             return
         for (sample, position), row in zip(
             chain.from_iterable(self._decoded(draws)), out, strict=True

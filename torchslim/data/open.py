@@ -23,7 +23,7 @@ from torchslim.errors import DataError, LabelError, listing
 from torchslim.io import archive
 from torchslim.io.committing import PENDING
 from torchslim.io.compression import record_compression
-from torchslim.io.files import PathLike, reading, visible
+from torchslim.io.files import PathLike, exists, reading, visible
 from torchslim.settings.data import DataSettings
 
 log = logging.getLogger(__name__)
@@ -206,7 +206,7 @@ def _record_files(path: Path, options: DataSettings) -> list[Path]:
         raise DataError(
             f"A build in {path.parent} was cut off. Pass that folder, or build it again."
         )
-    if path.exists():
+    if exists(path):
         if folders.is_image(path) and record_compression(path) is None:
             raise DataError(f"{path} is one image. Pass the folder above its class folder.")
         is_list = sources.is_listing(path) and record_compression(path) is None

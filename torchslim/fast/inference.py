@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Iterable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -19,6 +20,7 @@ from torchslim.fast.rewriting import (
     with_children,
 )
 from torchslim.fast.siblings import with_siblings_joined
+from torchslim.fast.streams import in_streams
 from torchslim.graphs.net import ImportedNet
 from torchslim.nets.chunking import Chunking, channels_last
 from torchslim.nets.containers import Branches, Chain, Container, Fork, joined_shape
@@ -95,7 +97,8 @@ class Stages(Chain):
             or not self._modules
         ):
             return super().forward(channels_last(x))
-        return self._chunking.run(list(self), x)
+        run = partial(self._chunking.run, list(self))
+        return in_streams(run, x) if cpu.serves(x) else run(x)
 
 
 def rewrite(layer: nn.Module) -> nn.Module:

@@ -26,7 +26,7 @@ from torchslim.errors import DataError, UsageError, listing
 from torchslim.io.cloud.uploading import upload_dataset, writes_to
 from torchslim.io.committing import committing, finish_pending
 from torchslim.io.file_kinds import other_kind_of
-from torchslim.io.files import PathLike, atomic_write, local_path, reading, visible
+from torchslim.io.files import PathLike, atomic_write, exists, local_path, reading, visible
 from torchslim.io.records import frame
 from torchslim.settings.data import BuildSettings
 
@@ -60,7 +60,7 @@ def build_dataset(source: PathLike, folder: PathLike, **settings: Any) -> dict[s
 
 
 def _local_items(path: Path, options: BuildSettings) -> tuple[list[Item], Path]:
-    if not path.exists():
+    if not exists(path):
         raise DataError(f"There is nothing at {path}. Pass a path, or {listing(public.PUBLIC)}.")
     path = unpacked(path)
     if path.is_file() and not sources.is_listing(path):

@@ -15,6 +15,7 @@ from torch import Tensor
 from torchslim.data.transforms import resize
 from torchslim.data.transforms.crops import Crop
 from torchslim.data.transforms.preprocessing import COLOUR_STEPS, VGG_MEANS, Preprocessing, Rng
+from torchslim.fast import cpu
 
 # Past this many source pixels for each of the net's, resizing costs less than sending them.
 _MOST_PACKED = 6
@@ -55,16 +56,29 @@ def draw_view(how: Preprocessing, pixels: np.ndarray, boxes: np.ndarray, rng: Rn
     return View(pixels, crop, ())
 
 
-def render(view: View, pipeline: str, out: Tensor) -> Tensor:
-    """Writes a view into `out`, which is [height, width, 3], on the host."""
+def render(view: View, pipeline: str, out: Tensor, by_kernel: bool = False) -> Tensor:
+    """Writes a view into `out`, which is [height, width, 3], on the host.
+
+    `by_kernel` uses the CPU's kernel, which rounds a little differently, unless colours change.
+    """
     region, size, keep, mirror = view.crop
+    scale, offsets = _normalisation(pipeline, out.shape[1], out.device)
+    if by_kernel and not view.jitter and cpu.is_available():
+        from torchslim.fast.cpu.resampling import can_resample, resample
+
+        if can_resample(pixels := view.pixels[region], out):
+            down, across = (
+                (each.sources, each.weights)
+                for each in resize.taps_of(pixels, size, resize.bilinear, keep, mirror)
+            )
+            resample(pixels, down, across, scale, offsets, out)
+            return out
     columns = resize.resize_to_columns(view.pixels[region], size, resize.bilinear, keep, mirror)
     if view.pixels.dtype != np.uint8:
         columns *= 255
     if view.jitter:
         _adjust_colour(columns, *view.jitter)
     rows = resize.transposed(columns.view(-1, columns.shape[2]))
-    scale, offsets = _normalisation(pipeline, len(columns), out.device)
     torch.add(offsets, rows, alpha=scale, out=out.view_as(rows))
     return out
 

@@ -65,14 +65,27 @@ def resize_to_columns(
     That is the order in which the work ends, and one transpose leads from it to either layout.
     """
     height, width, channels = pixels.shape
-    down = _taps(height, size[0], method, keep[0].indices(size[0]), False)
-    across = _taps(width, size[1], method, keep[1].indices(size[1]), mirror)
+    down, across = taps_of(pixels, size, method, keep, mirror)
     if height > len(down.sources):  # Most rows are not read, and need not be converted.
         pixels = pixels[down.sources.numpy()]
         down = down._replace(sources=torch.arange(len(pixels)))
     table = torch.from_numpy(pixels.astype(np.float32, order="C").reshape(len(pixels), -1))
     table = across.mix(transposed(down.mix(table)).view(width, -1))
     return table.view(len(table), channels, -1)
+
+
+def taps_of(
+    pixels: np.ndarray,
+    size: tuple[int, int],
+    method: Method,
+    keep: tuple[slice, slice],
+    mirror: bool,
+) -> tuple["_Mix", "_Mix"]:
+    """What each output row, and then each output column, is a weighted sum of."""
+    return (
+        _taps(pixels.shape[0], size[0], method, keep[0].indices(size[0]), False),
+        _taps(pixels.shape[1], size[1], method, keep[1].indices(size[1]), mirror),
+    )
 
 
 class _Mix(NamedTuple):

@@ -10,15 +10,17 @@ import logging
 
 import torch
 from torch import Tensor
+from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
 log = logging.getLogger(__name__)
 
 
 def serves(x: Tensor) -> bool:
     """Whether the kernels can take `x`, with no compiler, tracer or autocast choosing others."""
-    if torch.compiler.is_compiling() or torch.jit.is_tracing() or type(x) is not Tensor:
+    if torch.compiler.is_compiling() or torch.jit.is_tracing() or is_in_torch_dispatch_mode():
         return False
-    is_plain = x.is_cpu and x.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
+    is_plain = type(x) is Tensor and x.is_cpu and x.dtype == torch.float32
+    is_plain = is_plain and not torch.is_autocast_enabled("cpu")
     return is_plain and x.ndim == 4 and x.numel() > 0 and is_available()
 
 

@@ -36,7 +36,7 @@ _LIBRARY = {"win32": "torch_cpu.dll", "darwin": "libtorch_cpu.dylib"}.get(
 # Part of PyTorch's stable C interface. Threads of our own would fight its threads for the cores.
 _parallel_for = ctypes.CDLL(str(Path(torch.__file__).parent / "lib" / _LIBRARY)).torch_parallel_for
 _parallel_for.argtypes = *[ctypes.c_int64] * 3, ctypes.c_void_p, ctypes.c_char_p
-_local = threading.local()
+_local, _compiling = threading.local(), threading.Lock()
 
 
 class Layout(NamedTuple):
@@ -88,7 +88,8 @@ def scratch(size: int) -> Tensor:
 
 def bind(kernel: Callable[..., None], parts: int, *last: Any) -> Callable[..., None]:
     """Fixes a kernel's last arguments. The result takes the first ones, all tensors or None."""
-    entry, kinds = _compiled(kernel)
+    with _compiling:  # Or two threads might each compile it, and one's code be freed while in use.
+        entry, kinds = _compiled(kernel)
     count = len(kinds) - len(last) - 1
     fixed = b"".join(map(_packed, kinds[1 + count :], last))
     pack, address = struct.Struct(f"{1 + count}q{len(fixed)}s").pack, entry.address

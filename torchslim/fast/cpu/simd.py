@@ -135,11 +135,27 @@ def store(_: Any, address: Any, vector: Any, count: Any) -> Any:
     return types.void(types.int64, vector, types.int64), emit
 
 
-@intrinsic
-def floats(_: Any, address: Any) -> Any:
-    """The floats from an address on, to read and write by index."""
-    kind = types.CPointer(types.float32)
-    return kind(types.int64), lambda _, builder, __, given: _pointer(builder, given[0], _FLOAT)
+def _indexer(element: Any, shift: int) -> Any:
+    kind = types.CPointer(element)
+
+    @intrinsic
+    def from_address(_: Any, address: Any) -> Any:
+        def emit(context: Any, builder: Any, _: Any, given: Any) -> Any:
+            return builder.inttoptr(
+                builder.shl(given[0], given[0].type(shift)), context.get_value_type(kind)
+            )
+
+        return kind(types.int64), emit
+
+    return from_address
+
+
+# The values from an address on, to read and write by index. The address of bytes counts bytes.
+floats, integers, octets = (
+    _indexer(types.float32, 2),
+    _indexer(types.int64, 2),
+    _indexer(types.uint8, 0),
+)
 
 
 @intrinsic
