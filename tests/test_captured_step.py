@@ -18,7 +18,7 @@ from torch.utils.data import TensorDataset
 
 import torchslim
 from torchslim import fit
-from torchslim.fast import fused_training
+from torchslim.fast import cpu, fused_training
 from torchslim.io import read_checkpoint
 from torchslim.nets import layers
 from torchslim.nets.containers import Chain
@@ -167,6 +167,7 @@ def test_a_fast_form_that_fails_or_disagrees_is_dropped(
 ):
     kernels = fused_training.Kernels(join, lambda layer, x: layer(x))
     monkeypatch.setattr(fused_training, "triton_kernels", lambda: kernels)
+    monkeypatch.setattr(cpu, "is_available", lambda: False)  # A GPU's run has no use for those.
     flags = {"trainable_scopes": "Conv2d_1[23],Logits", "max_number_of_steps": 2, "batch_size": 16}
     flags |= {"precision": precision, "image_size": 64, "clone_on_cpu": True}
     with as_on_a_gpu():

@@ -11,6 +11,7 @@ import pytest
 import torch
 from goldens import difference, fill_synthetic
 from helpers import assert_identical, python
+from torch.fx.experimental.proxy_tensor import make_fx
 
 import torchslim
 from torchslim import UsageError, fit, optimize
@@ -232,3 +233,9 @@ def test_streams_give_the_batchs_answers_and_leave_the_thread_count(request):
     with torch.inference_mode():
         assert difference(optimize(model)(images), model(images)) < 1e-5
     assert torch.get_num_threads() == 2
+
+
+def test_a_tracer_sees_every_operation_of_an_optimised_net():
+    fast = optimize(fill_synthetic(Net("mobilenet_v2", final_endpoint="layer_4")))
+    traced, images = make_fx(fast)(torch.rand(2, 3, 32, 32)), torch.rand(2, 3, 32, 32)
+    assert difference(traced(images), fast(images)) < 1e-5
