@@ -1,5 +1,5 @@
 # Sourced by the other scripts: makes a virtual environment, installs into it, and activates it.
-# That is .venv in the checkout. PYTHON=python3.14 gets .venv-3.14, and VENV names any other place.
+# That is .venv in the checkout. PYTHON=python3.15 gets .venv-3.15, and VENV names any other place.
 root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 venv=$root/.venv
 if [ -n "${PYTHON:-}" ]; then
@@ -10,7 +10,12 @@ venv=${VENV:-$venv}
 install() {
     local stamp="$venv/installed$1"
     if [ ! -x "$venv/bin/python" ]; then
-        "${PYTHON:-python3}" -m venv "$venv"
+        local python=${PYTHON:-python$(cat "$root/.python-version")}
+        if ! command -v "$python" >/dev/null; then
+            echo "There is no $python. Install it, or name another interpreter in PYTHON." >&2
+            return 1
+        fi
+        "$python" -m venv "$venv"
         echo '*' >"$venv/.gitignore"
     fi
     if ! cmp -s "$root/pyproject.toml" "$stamp"; then

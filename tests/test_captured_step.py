@@ -19,6 +19,7 @@ from torch.utils.data import TensorDataset
 import torchslim
 from torchslim import fit
 from torchslim.fast import cpu, fused_training
+from torchslim.fast.rewriting import finish_and_join
 from torchslim.io import read_checkpoint
 from torchslim.nets import layers
 from torchslim.nets.containers import Chain
@@ -138,18 +139,13 @@ def test_a_module_that_cannot_be_captured_runs_eagerly(asked, said, as_on_a_gpu,
     assert said in caplog.text and not as_on_a_gpu.replays
 
 
-def plain_join(parts):
-    maps = [(part.norm(part.map) if part.norm else part.map).clamp(*part.bounds) for part in parts]
-    return torch.cat(maps, 1)
-
-
 def missing_compiler(parts):
     raise RuntimeError("Failed to find C compiler")
 
 
 def detached_join(parts):
     """The right output, and wrong gradients."""
-    joined = plain_join(parts)
+    joined = finish_and_join(parts)
     return joined.detach() + 0.5 * (joined - joined.detach())
 
 
@@ -157,7 +153,7 @@ def detached_join(parts):
 @pytest.mark.parametrize(
     ("join", "said"),
     [
-        (plain_join, "Each step runs fused Triton kernels in one CUDA graph"),
+        (finish_and_join, "Each step runs fused Triton kernels in one CUDA graph"),
         (missing_compiler, "Triton kernels in one CUDA graph: Failed to find C compiler"),
         (detached_join, "differs from the plain step"),
     ],
@@ -165,7 +161,7 @@ def detached_join(parts):
 def test_a_fast_form_that_fails_or_disagrees_is_dropped(
     join, said, precision, small_checkpoint, records, as_on_a_gpu, monkeypatch, caplog
 ):
-    kernels = fused_training.Kernels(join, lambda layer, x: layer(x))
+    kernels = fused_training.Kernels(join)
     monkeypatch.setattr(fused_training, "triton_kernels", lambda: kernels)
     monkeypatch.setattr(cpu, "is_available", lambda: False)  # A GPU's run has no use for those.
     flags = {"trainable_scopes": "Conv2d_1[23],Logits", "max_number_of_steps": 2, "batch_size": 16}
@@ -173,7 +169,7 @@ def test_a_fast_form_that_fails_or_disagrees_is_dropped(
     with as_on_a_gpu():
         trained = fit(small_checkpoint, records, train_dir="tried", **flags)
     assert said in caplog.text
-    if join is not plain_join:
+    if join is not finish_and_join:
         assert "Each step runs PyTorch's operators in one CUDA graph" in caplog.text
         assert_identical(trained.checkpoint, fit(small_checkpoint, records, **flags).checkpoint)
     assert torchslim.load("tried").global_step == 2

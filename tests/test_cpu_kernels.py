@@ -213,8 +213,9 @@ def test_maps_that_do_not_fit_never_reach_a_kernel(arguments):
         ("vgg_16", 24, {"final_endpoint": "pool2"}),
     ],
 )
-def test_the_training_form_is_as_near_to_float64_as_the_plain_net(name, size, options):
-    model = fill_synthetic(Net(name, **options)).train()
+@pytest.mark.parametrize("statistics", ["batch's", "frozen"])
+def test_the_training_form_is_as_near_to_float64_as_the_plain_net(name, size, options, statistics):
+    model = fill_synthetic(Net(name, **options)).train(statistics != "frozen")
     fuse = partial(fused_training.fuse, kernels=fused_training.cpu_kernels())
 
     def gradients(images, rewrite=lambda layer: layer):

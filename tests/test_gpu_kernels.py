@@ -7,11 +7,10 @@ import pytest
 import torch
 from goldens import difference, fill_synthetic
 from helpers import python
-from test_captured_step import plain_join
 
 from torchslim.eval.adapter import adapt_model
 from torchslim.fast import fused_training
-from torchslim.fast.rewriting import Pending
+from torchslim.fast.rewriting import UNBOUNDED, Pending, convolve_and_clamp, finish_and_join
 from torchslim.nets.layers import AvgPool, BatchNorm, MaxPool, Norm
 from torchslim.nets.net import Net
 from torchslim.nets.window import SAME, VALID, Window
@@ -45,7 +44,7 @@ def test_batch_norm_joins_slices_as_pytorch_does(kernels, count, side, widths):
         parameter.data.normal_()
     inputs, results = maps(count, sum(widths), side, side) * 2 + 5, []
     grad = torch.randn_like(inputs)
-    for join in kernels.join, plain_join:
+    for join in kernels.join, finish_and_join:
         x, own = inputs.clone().requires_grad_(), copy.deepcopy(norms)
         y = join(
             [Pending(*each) for each in zip(x.split(widths, 1), [*own, None], bounds, strict=False)]
@@ -53,6 +52,32 @@ def test_batch_norm_joins_slices_as_pytorch_does(kernels, count, side, widths):
         y.backward(grad)
         grads = [parameter.grad for norm in own for parameter in norm.parameters()]
         results.append([y, x.grad, *grads, *(each for norm in own for each in norm.buffers())])
+    assert worst(*results) < 1e-5
+
+
+@pytest.mark.parametrize("bounds", [UNBOUNDED, (0.0, math.inf), (0.0, 1.5)])
+def test_a_norm_adds_a_shortcut_before_its_clamp(kernels, bounds):
+    norm, inputs, results = BatchNorm(40, Norm(0.9, 1e-3, True)).to(DEVICE), maps(3, 80, 9, 7), []
+    grad = maps(3, 40, 9, 7)
+    for join in kernels.join, finish_and_join:
+        x, own = inputs.clone().requires_grad_(), copy.deepcopy(norm)
+        y = join([Pending(x[:, :40], own, bounds, x[:, 40:])])
+        y.backward(grad)
+        results.append([y, x.grad, own.weight.grad, own.bias.grad])
+    assert worst(*results) < 1e-5
+
+
+@pytest.mark.parametrize(
+    ("adds", "bounds"), [(True, UNBOUNDED), (True, (0.0, 4.0)), (False, (0.0, 4.0))]
+)
+def test_a_convolution_with_its_bias_sum_and_clamp(kernels, adds, bounds):
+    inputs = maps(3, 5, 19, 7), maps(70, 5, 3, 3), maps(70, 1, 1, 1).flatten(), maps(3, 70, 19, 7)
+    results, grad = [], maps(3, 70, 19, 7)
+    for convolve in kernels.convolve, convolve_and_clamp:
+        x, weight, bias, plus = own = [each.clone().requires_grad_() for each in inputs]
+        with full_float32():
+            y = convolve(x, weight, bias, Window((3, 3)), 1, plus if adds else None, bounds)
+            results.append([y, *torch.autograd.grad(y, own[: 3 + adds], grad)])
     assert worst(*results) < 1e-5
 
 
@@ -96,13 +121,18 @@ def gradients_of_both_forms(model, images, kernels):
         ("inception_v2", {"depth_multiplier": 0.1, "image_size": 40}),
         ("resnet_v1_50", {"depth_multiplier": 0.1, "image_size": 40}),
         ("resnet_v2_50", {"depth_multiplier": 0.1, "image_size": 40}),
+        ("mobilenet_v2", {"final_endpoint": "layer_5", "image_size": 40}),
         ("mobilenet_v3_small", {"image_size": 40}),
     ],
 )
-def test_the_fused_form_has_the_nets_gradients(name, options):
+@pytest.mark.parametrize("statistics", ["batch's", "frozen"])
+def test_the_fused_form_has_the_nets_gradients(name, options, statistics):
     model = fill_synthetic(Net(name, num_classes=5, **options)).train()
+    for layer in model.modules():
+        if isinstance(layer, BatchNorm):
+            layer.train(statistics != "frozen")
     images = maps(3, 3, model.image_size, model.image_size).double()
-    plain = fused_training.Kernels(plain_join, lambda layer, x: layer(x))
+    plain = fused_training.Kernels()
     assert worst(*gradients_of_both_forms(model, images, plain)) < 1e-8
 
 
@@ -133,8 +163,9 @@ def compile_only(kernel, *arguments, **_):
     print(kernel.__name__, len(triton.compile(source, GPUTarget("cuda", 90, 32)).asm["cubin"]))
 
 JITFunction.run = compile_only
-join, pool, _ = fused_training.triton_kernels()
+join, pool, convolve = fused_training.triton_kernels()
 x = torch.zeros(2, 48, 9, 9, dtype=torch.bfloat16, requires_grad=True)
-y = join([fused_training.Pending(x, BatchNorm(48, Norm(0.9, 1e-3, False)), (0.0, math.inf))])
+y = join([fused_training.Pending(x, BatchNorm(48, Norm(0.9, 1e-3, False)), (0.0, math.inf), x)])
+y = convolve(y, x.new_zeros(48, 48, 1, 1), torch.zeros(48), Window((1, 1)), 1, x, (0.0, 6.0))
 pool(MaxPool(Window((3, 3), 2)), pool(AvgPool(Window((3, 3))), y)).sum().backward()"""
-    assert len(python("-c", program).stdout.splitlines()) == 10
+    assert len(python("-c", program).stdout.splitlines()) == 12

@@ -18,6 +18,7 @@ import torchslim
 from torchslim import create_model, fit, load
 from torchslim.eval.adapter import adapt_model
 from torchslim.fast import fused_training
+from torchslim.fast.rewriting import finish_and_join
 from torchslim.io import read_checkpoint
 from torchslim.nets.cells import DropPath, schedule_drop_paths
 from torchslim.nets.layers import BatchNorm
@@ -109,12 +110,11 @@ def test_the_fast_forms_take_in_the_batch_norms():
     model.set_drop_path_step(10**6)
 
     def join(parts):
-        maps = [(p.norm(p.map) if p.norm else p.map).clamp(*p.bounds) for p in parts]
         joined.extend(part.norm for part in parts)
-        return torch.cat(maps, 1)
+        return finish_and_join(parts)
 
     joined, gradients = [], []
-    kernels = fused_training.Kernels(join, lambda layer, x: layer(x))
+    kernels = fused_training.Kernels(join)
     for rewrite in lambda layer: layer, lambda layer: fused_training.fuse(layer, kernels):
         twin = copy.deepcopy(model)
         torch.manual_seed(0)

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from itertools import islice
-from typing import Any, Self, TypeVar
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -34,8 +34,6 @@ SKIP_HINT = "Replace it, or pass --skip_bad_records to go on without it."
 ROW = np.dtype(
     [("file", "<i4"), ("record", "<i4"), ("offset", "<i8"), ("box", "<i4"), ("label", "<i4")]
 )
-
-Result = TypeVar("Result")
 
 
 @dataclass
@@ -259,7 +257,7 @@ class ImageDataset(torch.utils.data.Dataset):
         return f"<{self.name}, {self.split}: {len(self)} images, {self.num_classes} classes>"
 
 
-def in_threads(work: Callable[[int], Result], count: int, title: str) -> Iterator[Result]:
+def in_threads[Result](work: Callable[[int], Result], count: int, title: str) -> Iterator[Result]:
     """Yields `work` of each number below `count`, in order, from threads and under a bar."""
     workers = min(core_count(), 16)
     with ThreadPoolExecutor(workers) as pool:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from torchslim.fast import cpu
-from torchslim.fast.rewriting import BOUNDS, UNBOUNDED, numbered
+from torchslim.fast.rewriting import BOUNDS, UNBOUNDED, folded, numbered
 from torchslim.nets.containers import Chain
 from torchslim.nets.layers import Conv2d, Layer, MaxPool, Pool, convolve
 from torchslim.nets.window import Shape, Window
@@ -67,17 +67,12 @@ class FusedConv(KernelLayer):
 
     @classmethod
     def of(cls, conv: Conv2d, scale: float = 1.0) -> "FusedConv":
-        weight, norm = conv.weight.detach(), conv.BatchNorm
-        wide = torch.float32 if weight.is_mps else torch.float64  # Apple's GPUs have no float64.
-        gain = weight.new_ones(len(weight), dtype=wide)
-        bias = gain * 0 if conv.bias is None else conv.bias.detach().to(wide)
-        if norm is not None:
-            assert norm.running_mean is not None and norm.running_var is not None
-            gamma = gain if norm.weight is None else norm.weight.detach()
-            gain = gamma / (norm.running_var.to(wide) + norm.eps).sqrt()
-            bias = (bias - norm.running_mean) * gain + norm.bias.detach()
-        gain, bias = (gain * scale).to(weight.dtype), (bias * scale).to(weight.dtype)
-        return cls(weight * gain.view(-1, 1, 1, 1), bias, conv.window, conv.groups, conv.activation)
+        wide = torch.float32 if conv.weight.is_mps else torch.float64  # Apple's GPUs have no more.
+        with torch.no_grad():
+            weight, bias = folded(conv, wide, scale)
+        bias = weight.new_zeros(len(weight)) if bias is None else bias.detach().clone()
+        weight = weight.detach().clone() if weight is conv.weight else weight
+        return cls(weight, bias, conv.window, conv.groups, conv.activation)
 
     @classmethod
     def side_by_side(cls, convs: Sequence["FusedConv"]) -> "FusedConv":
@@ -165,9 +160,8 @@ class FusedSeparable(KernelLayer, Chain):
 
     def forward(self, x: Tensor, plus: Tensor | None = None) -> Tensor:
         # Threads share out the rows, and each must make those at its edges again.
-        if (operator := self.operator_for(x)) and len(x) * x.shape[
-            2
-        ] >= _ROWS * torch.get_num_threads():
+        operator = self.operator_for(x)
+        if operator and len(x) * x.shape[2] >= _ROWS * torch.get_num_threads():
             return operator(x, plus)
         *convs, last = self
         for conv in convs:

@@ -1,44 +1,58 @@
 """A net's training form on torchslim's own kernels. It shares the net's variables and modes.
 
 Sibling 1x1 convolutions run as one, average pools follow them, and each batch norm is written
-with its activation straight into its block's joined map.
+with its activation straight into its block's joined map. A shortcut is added in the same pass. A
+batch norm whose statistics are frozen is folded into its convolution.
 """
 
 import importlib.util
+import operator
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from torchslim.fast import cpu
-from torchslim.fast.rewriting import BOUNDS, Pending, pool_then_pointwise, with_children
+from torchslim.fast.rewriting import (
+    BOUNDS,
+    UNBOUNDED,
+    Bounds,
+    Pending,
+    convolve_and_clamp,
+    finish_and_join,
+    folded,
+    pool_then_pointwise,
+    with_children,
+)
 from torchslim.fast.siblings import with_siblings_joined
 from torchslim.nets.containers import Branches, Chain, Container, Fork
 from torchslim.nets.inception_resnet_v2 import ScaledResidual
-from torchslim.nets.layers import Conv2d, Layer, Pool, convolve
+from torchslim.nets.layers import Conv2d, Layer, Pool
+from torchslim.nets.mobilenet_parts import Skip
+from torchslim.nets.resnet import Bottleneck
 from torchslim.nets.window import Window
 
 
-def _convolve_on_a_gpu(
-    x: Tensor, weight: Tensor, bias: Tensor | None, window: Window, groups: int
-) -> Tensor:
-    if groups == 1 and (spare := -x.shape[1] % 8):
-        # cuDNN's tensor-core kernels want the input's channels in eights.
-        x, weight = (F.pad(each, (0, 0, 0, 0, 0, spare)) for each in (x, weight))
-    return convolve(x, weight, bias, window, groups)
-
-
 class Kernels(NamedTuple):
-    """The operations that the form is built on."""
+    """The operations that the form is built on. The defaults show what each must give."""
 
-    join: Callable[[Sequence[Pending]], Tensor]  # Finishes maps, side by side in one.
-    pool: Callable[[Pool, Tensor], Tensor]
-    convolve: Callable[..., Tensor] = convolve
+    join: Callable[[Sequence[Pending]], Tensor] = finish_and_join
+    pool: Callable[[Pool, Tensor], Tensor] = operator.call
+    convolve: Callable[..., Tensor] = convolve_and_clamp
 
-    def apply(self, conv: Conv2d, x: Tensor) -> Tensor:
+    def apply(
+        self, conv: Conv2d, x: Tensor, bounds: Bounds, plus: Tensor | None = None, scale: float = 1
+    ) -> Pending:
+        """A layer times `scale`, with a sum and a clamp in place of its activation."""
+        if _normalises(conv):
+            assert scale == 1
+            return Pending(self.bare(conv, x), conv.BatchNorm, bounds, plus)
+        weight, bias = folded(conv, conv.weight.dtype, scale)
+        return Pending(self.convolve(x, weight, bias, conv.window, conv.groups, plus, bounds))
+
+    def bare(self, conv: Conv2d, x: Tensor) -> Tensor:
         """A layer's convolution and bias, without its norm and activation."""
         return self.convolve(x, conv.weight, conv.bias, conv.window, conv.groups)
 
@@ -56,17 +70,18 @@ def triton_kernels() -> Kernels | None:
     """The kernels in Triton, if that is installed."""
     if importlib.util.find_spec("triton") is None:
         return None
-    from torchslim.fast import triton_norm, triton_pool
+    from torchslim.fast import triton_bias, triton_norm, triton_pool
 
-    return Kernels(triton_norm.normalise_and_join, triton_pool.pool, _convolve_on_a_gpu)
+    return Kernels(triton_norm.normalise_and_join, triton_pool.pool, triton_bias.convolve)
 
 
 def fuse(layer: nn.Module, kernels: Kernels) -> "_Fused":
     """Rewrites a layer, or a chain of them. Batch norms must already be in their modes."""
     layer = with_siblings_joined(layer)
-    if _is_unit(layer):
-        return _Unit(kernels, layer, None)  # type: ignore[arg-type]
-    if (pair := pool_then_pointwise(layer)) and _is_unit(pair[1]):
+    if isinstance(layer, Conv2d) and type(layer.activation) in BOUNDS:
+        return _Unit(kernels, layer, None)
+    pair = pool_then_pointwise(layer)
+    if pair and _normalises(pair[1]) and type(pair[1].activation) in BOUNDS:
         return _Unit(kernels, pair[1], pair[0])
     if isinstance(layer, Pool):
         return _Plain(kernels, partial(kernels.pool, layer))
@@ -74,6 +89,10 @@ def fuse(layer: nn.Module, kernels: Kernels) -> "_Fused":
         return _Siblings(kernels, list(layer))
     if isinstance(layer, ScaledResidual):
         return _Residual(kernels, layer)
+    if type(layer) is Bottleneck:
+        return _Bottleneck(kernels, layer)
+    if type(layer) is Skip and _is_linear(list(layer)[-1]):
+        return _Skip(kernels, layer)
     if type(layer) is Chain:
         return _Sequence(kernels, [fuse(each, kernels) for each in layer])
     if type(layer) is Fork:
@@ -83,7 +102,7 @@ def fuse(layer: nn.Module, kernels: Kernels) -> "_Fused":
     if isinstance(layer, Container):
         return _Plain(kernels, with_children(layer, partial(fuse, kernels=kernels)))
     if isinstance(layer, Conv2d):
-        return _Plain(kernels, lambda x: layer.finish(kernels.apply(layer, x)))
+        return _Plain(kernels, lambda x: layer.finish(kernels.bare(layer, x)))
     return _Plain(kernels, layer)
 
 
@@ -130,13 +149,16 @@ class _Unit(_Fused):
     @property
     def pointwise_start(self) -> Conv2d | None:
         conv = self.conv
-        return conv if conv.kernel_size == conv.stride == (1, 1) and conv.groups == 1 else None
+        is_pointwise = conv.kernel_size == conv.stride == (1, 1) and conv.groups == 1
+        return conv if is_pointwise and _normalises(conv) else None
 
     def parts(self, x: Tensor, start: Tensor | None = None) -> list[Pending]:
-        y = self.kernels.apply(self.conv, x) if start is None else start
-        if self.pool:
-            y = self.kernels.pool(self.pool, y)
-        return [Pending(y, self.conv.BatchNorm, BOUNDS[type(self.conv.activation)])]
+        conv, bounds = self.conv, BOUNDS[type(self.conv.activation)]
+        if start is None:
+            part = self.kernels.apply(conv, x, bounds)
+        else:
+            part = Pending(start, conv.BatchNorm, bounds)
+        return [part._replace(map=self.kernels.pool(self.pool, part.map)) if self.pool else part]
 
 
 class _Sequence(_Fused):
@@ -178,14 +200,49 @@ class _Residual(_Fused):
     def __init__(self, kernels: Kernels, unit: ScaledResidual) -> None:
         super().__init__(kernels)
         *branches, project = unit.parts()
-        self.project = fuse(project, kernels)
-        self.unit, self.branches = unit, _Siblings(kernels, branches)
+        assert isinstance(project, Conv2d)
+        self.unit, self.branches, self.project = unit, _Siblings(kernels, branches), project
 
     def parts(self, x: Tensor, start: Tensor | None = None) -> list[Pending]:
-        return [Pending(self.unit.add(x, self.project(self.branches(x))))]
+        inner, bounds = self.branches(x), BOUNDS.get(type(self.unit.activation))
+        if bounds is None:
+            return [Pending(self.unit.add(x, self.kernels.bare(self.project, inner)))]
+        return [self.kernels.apply(self.project, inner, bounds, x, self.unit.scale)]
 
 
-def _is_unit(layer: nn.Module) -> bool:
-    if not isinstance(layer, Conv2d) or layer.BatchNorm is None:
-        return False
-    return layer.BatchNorm.training and type(layer.activation) in BOUNDS
+class _Bottleneck(_Fused):
+    def __init__(self, kernels: Kernels, unit: Bottleneck) -> None:
+        super().__init__(kernels)
+        *preact, shortcut, conv1, conv2, last = unit
+        self.preact: Any = preact[0] if preact else None
+        self.last: Any = last
+        self.shortcut, self.projects = fuse(shortcut, kernels), unit.projects
+        self.path = _Sequence(kernels, [fuse(conv1, kernels), fuse(conv2, kernels)])
+
+    def parts(self, x: Tensor, start: Tensor | None = None) -> list[Pending]:
+        inner, bounds = x, BOUNDS[nn.ReLU]
+        if self.preact:
+            part, bounds = Pending(x, self.preact, bounds), UNBOUNDED
+            inner = self.kernels.join([part]) if self.preact.training else part.finished()
+        shortcut = self.shortcut(inner if self.projects else x)
+        return [self.kernels.apply(self.last, self.path(inner), bounds, shortcut)]
+
+
+class _Skip(_Fused):
+    def __init__(self, kernels: Kernels, unit: Skip) -> None:
+        super().__init__(kernels)
+        *layers, last = unit
+        self.last: Any = last
+        self.path = _Sequence(kernels, [fuse(each, kernels) for each in layers])
+
+    def parts(self, x: Tensor, start: Tensor | None = None) -> list[Pending]:
+        return [self.kernels.apply(self.last, self.path(x), UNBOUNDED, x)]
+
+
+def _normalises(conv: Conv2d) -> bool:
+    """Whether it has a batch norm that uses the batch's statistics."""
+    return conv.BatchNorm is not None and conv.BatchNorm.training
+
+
+def _is_linear(layer: nn.Module) -> bool:
+    return isinstance(layer, Conv2d) and layer.activation is None

@@ -73,9 +73,9 @@ def optimized_graph(model: ImportedNet) -> ImportedNet:
 class _Summing(FusedConv):
     """A fused convolution that also adds a map which must be broadcast."""
 
-    def forward(self, x: Tensor, plus: Tensor | None = None) -> Tensor:
+    def forward(self, x: Tensor, plus: Tensor | None = None, out: Tensor | None = None) -> Tensor:
         if plus is None or plus.shape == (len(x), *self.output_shape(Shape(*x.shape[1:]))):
-            return super().forward(x, plus)
+            return super().forward(x, plus, out)
         return self._activated(convolve(x, self.weight, self.bias, self.window, self.groups) + plus)
 
 

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchslim.fast.rewriting import Pending, new_map
+from torchslim.fast.rewriting import UNBOUNDED, Pending, new_map, through_clamp
 
 # A device's kernels. `launch(part, out)` fills `out` with the output, and returns the batch's
 # statistics. `launch(part, out, (statistics, the output's gradient))` fills it with the input's
@@ -15,39 +15,43 @@ Launch = Callable[..., Tensor]
 
 
 def normalise_and_join(launch: Launch, parts: Sequence[Pending]) -> Tensor:
-    """Normalises and clamps each map that has a norm, and joins all along the channels."""
+    """Finishes each map that has a norm, and joins all along the channels."""
     parameters = [each for part in parts if part.norm for each in part.norm.parameters()]
-    recipes = [(part.norm, part.bounds) for part in parts]
-    return _NormaliseAndJoin.apply(launch, recipes, *(part.map for part in parts), *parameters)
+    maps = [*(part.map for part in parts), *(part.plus for part in parts)]
+    return _NormaliseAndJoin.apply(launch, parts, *maps, *parameters)
 
 
 class _NormaliseAndJoin(torch.autograd.Function):
     @staticmethod
-    def forward(
-        ctx: Any, launch: Launch, recipes: list[tuple[Any, Any]], *tensors: Tensor
-    ) -> Tensor:
-        """`tensors` are the maps, and then the norms' parameters, so that those get gradients."""
-        maps, ctx.launch = tensors[: len(recipes)], launch
-        ctx.recipes, ctx.widths, ctx.stats = recipes, [x.shape[1] for x in maps], []
-        joined = new_map(maps[0], sum(ctx.widths), *maps[0].shape[2:])
-        for x, (norm, bounds), out in zip(maps, recipes, joined.split(ctx.widths, 1), strict=True):
-            if x.shape != out.shape:
+    def forward(ctx: Any, launch: Launch, parts: Sequence[Pending], *_: Tensor) -> Tensor:
+        """The parts' tensors follow them as arguments, so that those get gradients."""
+        ctx.launch, ctx.widths, ctx.recipes = launch, [part.map.shape[1] for part in parts], []
+        joined = new_map(parts[0].map, sum(ctx.widths), *parts[0].map.shape[2:])
+        for part, out in zip(parts, joined.split(ctx.widths, 1), strict=True):
+            adds = part.plus is not None
+            if any(each is not None and each.shape != out.shape for each in (part.map, part.plus)):
                 raise RuntimeError("Maps of different sizes cannot be joined.")
-            if norm is None:
-                out.copy_(x)
-            ctx.stats.append(norm and launch(Pending(x, norm, bounds), out))
-        ctx.save_for_backward(*maps)
+            if part.norm is None:
+                out.copy_(part.map)
+            ctx.recipes.append((part.norm, part.bounds, adds, part.norm and launch(part, out)))
+        # After a sum, only the output shows where the clamp acted.
+        clamps_a_sum = any(adds and bounds != UNBOUNDED for _, bounds, adds, _ in ctx.recipes)
+        ctx.save_for_backward(joined if clamps_a_sum else None, *(part.map for part in parts))
         return joined
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        of_maps, of_parameters = [], []
-        columns = ctx.saved_tensors, ctx.recipes, ctx.stats, grad.split(ctx.widths, 1)
-        for x, (norm, bounds), stats, incoming in zip(*columns, strict=True):
+        (joined, *maps), of_maps, of_sums, of_parameters = ctx.saved_tensors, [], [], []
+        outputs = maps if joined is None else joined.split(ctx.widths, 1)
+        columns = maps, outputs, ctx.recipes, grad.split(ctx.widths, 1)
+        for x, y, (norm, bounds, adds, stats), incoming in zip(*columns, strict=True):
+            if adds:
+                incoming, bounds = through_clamp(incoming, y, bounds), UNBOUNDED
+            of_sums.append(incoming if adds else None)
             if norm is None:
                 of_maps.append(incoming)
                 continue
             of_maps.append(new_map(x, *x.shape[1:]))
             beta, gamma = ctx.launch(Pending(x, norm, bounds), of_maps[-1], (stats, incoming))
             of_parameters += [gamma, beta] if norm.has_gamma else [beta]
-        return None, None, *of_maps, *of_parameters
+        return None, None, *of_maps, *of_sums, *of_parameters

@@ -2,18 +2,18 @@
 
 import copy
 import math
-from collections.abc import Callable, Iterable
-from typing import Any, NamedTuple, TypeVar
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple
 
+import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from torchslim.nets.alterations import alteration_of
 from torchslim.nets.containers import Chain
-from torchslim.nets.layers import AvgPool, BatchNorm, Conv2d
+from torchslim.nets.layers import AvgPool, BatchNorm, Conv2d, convolve
 from torchslim.nets.net import Net
-
-Module = TypeVar("Module", bound=nn.Module)
-
+from torchslim.nets.window import Window
 
 Bounds = tuple[float, float]
 UNBOUNDED: Bounds = -math.inf, math.inf
@@ -22,11 +22,62 @@ BOUNDS: dict[type, Bounds] = {type(None): UNBOUNDED, nn.ReLU: (0.0, math.inf), n
 
 
 class Pending(NamedTuple):
-    """A map, and the batch norm and the clamp that it still needs."""
+    """A map, with the batch norm that it still needs, a map to add after that, and a clamp."""
 
     map: Tensor
     norm: BatchNorm | None = None
     bounds: Bounds = UNBOUNDED
+    plus: Tensor | None = None
+
+    def finished(self) -> Tensor:
+        """The result, by PyTorch's operators."""
+        y = self.map if self.norm is None else self.norm(self.map)
+        y = y if self.plus is None else y + self.plus
+        return y if self.bounds == UNBOUNDED else F.hardtanh(y, *self.bounds)
+
+
+def finish_and_join(parts: Sequence[Pending]) -> Tensor:
+    """What a device's own kernels give faster."""
+    return torch.cat([part.finished() for part in parts], 1)
+
+
+def convolve_and_clamp(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    window: Window,
+    groups: int,
+    plus: Tensor | None = None,
+    bounds: Bounds = UNBOUNDED,
+) -> Tensor:
+    """Convolves, adds `plus` and clamps, by PyTorch's operators."""
+    return Pending(convolve(x, weight, bias, window, groups), None, bounds, plus).finished()
+
+
+def through_clamp(grad: Tensor, y: Tensor, bounds: Bounds) -> Tensor:
+    """The gradient of a clamp's input, from its output `y`."""
+    return grad if bounds == UNBOUNDED else torch.ops.aten.hardtanh_backward(grad, y, *bounds)
+
+
+def folded(conv: Conv2d, dtype: torch.dtype, scale: float = 1.0) -> tuple[Tensor, Tensor | None]:
+    """The weight and bias that give `scale` times a convolution and its norm in eval mode.
+
+    The factors are worked out in `dtype`. Gradients flow back to the layer's variables.
+    """
+    weight, bias, norm = conv.weight, conv.bias, conv.BatchNorm
+    if norm is None:
+        return (
+            (weight, bias)
+            if scale == 1
+            else (weight * scale, bias if bias is None else bias * scale)
+        )
+    assert norm.running_mean is not None and norm.running_var is not None
+    gain = (norm.running_var.to(dtype) + norm.eps).rsqrt()
+    gain = gain if norm.weight is None else gain * norm.weight
+    bias = norm.bias - (norm.running_mean if bias is None else norm.running_mean - bias) * gain
+    if scale != 1:
+        gain, bias = gain * scale, bias * scale
+    return weight * gain.to(weight.dtype).view(-1, 1, 1, 1), bias.to(weight.dtype)
 
 
 def why_not_rewritable(net: Net) -> str | None:
@@ -36,7 +87,9 @@ def why_not_rewritable(net: Net) -> str | None:
     return alteration_of(net)
 
 
-def with_children(module: Module, rewrite: Callable[[nn.Module], nn.Module]) -> Module:
+def with_children[Module: nn.Module](
+    module: Module, rewrite: Callable[[nn.Module], nn.Module]
+) -> Module:
     """A copy of the module itself, in which each child is rewritten."""
     twin = copy.copy(module)
     children = module._modules.items()

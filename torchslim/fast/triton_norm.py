@@ -17,18 +17,9 @@ from torch import Tensor
 
 from torchslim.fast import joining
 from torchslim.fast.rewriting import Pending
-from torchslim.fast.triton_maps import block_width, pixel_rows
+from torchslim.fast.triton_maps import MOST_PARTS, Tiling, clamp, load_tile, pixel_rows, store_tile
 
-_TILE = 4096
-_MOST_PARTS = 512  # Partial sums for a channel.
-_PROGRAMS = 1056  # Eight for each of an H100's multiprocessors.
 _CHANNELS_TOTALLED = 8
-
-
-@triton.jit
-def _load_tile(pointer, stride, rows, columns, mask):
-    places = pointer + rows[:, None].to(tl.int64) * stride + columns[None, :]
-    return tl.load(places, mask, 0.0).to(tl.float32)
 
 
 @triton.jit
@@ -57,10 +48,10 @@ def partial_sums(
     for start in range(part * BM, M, P * BM):
         rows = start + tl.arange(0, BM)
         mask = (rows < M)[:, None] & (columns < C)[None, :]
-        values = _load_tile(x, x_stride, rows, columns, mask)
+        values = load_tile(x, x_stride, rows, columns, mask)
         if BACKWARD:
             factor, y, _ = _normalise(values, stats, gamma, beta, columns, C)
-            incoming = _load_tile(grad, grad_stride, rows, columns, mask)
+            incoming = load_tile(grad, grad_stride, rows, columns, mask)
             term = tl.where((y > low) & (y < high), incoming, 0.0)
         else:
             term = tl.where(mask, values - pivot[None, :], 0.0)
@@ -80,8 +71,8 @@ def total_sums(
     columns, rows = tl.program_id(0) * BC + tl.arange(0, BC), tl.arange(0, BP)
     inside = columns < C
     mask = (rows < P)[:, None] & inside[None, :]
-    first = tl.sum(_load_tile(parts, 2 * C, rows, columns, mask), 0)
-    second = tl.sum(_load_tile(parts + C, 2 * C, rows, columns, mask), 0)
+    first = tl.sum(load_tile(parts, 2 * C, rows, columns, mask), 0)
+    second = tl.sum(load_tile(parts + C, 2 * C, rows, columns, mask), 0)
     if not BACKWARD:
         offset = first / M
         variance = tl.maximum(second / M - offset * offset, 0.0)
@@ -98,49 +89,48 @@ def total_sums(
 
 @triton.jit(do_not_specialize=["M"])
 def apply_sums(
-    x, x_stride, grad, grad_stride, out, out_stride, stats, gamma, beta, low, high, totals, M, C,
-    BACKWARD: tl.constexpr, BM: tl.constexpr, BC: tl.constexpr,
+    x, x_stride, other, other_stride, out, out_stride, stats, gamma, beta, low, high, totals, M, C,
+    BACKWARD: tl.constexpr, ADDS: tl.constexpr, BM: tl.constexpr, BC: tl.constexpr,
 ):  # fmt: skip
-    """Writes the output, or backward the input's gradient."""
+    """Writes the output, plus `other` if it adds. Backward, `other` is the output's gradient."""
     blocks = tl.cdiv(C, BC)
     columns = tl.program_id(0) % blocks * BC + tl.arange(0, BC)
     rows = tl.program_id(0) // blocks * BM + tl.arange(0, BM)
     mask = (rows < M)[:, None] & (columns < C)[None, :]
-    values = _load_tile(x, x_stride, rows, columns, mask)
+    values = load_tile(x, x_stride, rows, columns, mask)
     standard, y, slope = _normalise(values, stats, gamma, beta, columns, C)
     if BACKWARD:
         plain = tl.load(totals + columns, columns < C, 0.0) / M
         weighted = tl.load(totals + C + columns, columns < C, 0.0) / M
-        incoming = _load_tile(grad, grad_stride, rows, columns, mask)
+        incoming = load_tile(other, other_stride, rows, columns, mask)
         passed = tl.where((y > low) & (y < high), incoming, 0.0)
         result = slope[None, :] * (passed - plain[None, :] - standard * weighted[None, :])
     else:
-        result = tl.where(y < low, low, tl.where(y > high, high, y))  # A NaN stays one.
-    tl.store(out + rows[:, None].to(tl.int64) * out_stride + columns[None, :], result, mask)
+        if ADDS:
+            y += load_tile(other, other_stride, rows, columns, mask)
+        result = clamp(y, low, high)
+    store_tile(out, out_stride, rows, columns, result, mask)
 
 
 def _launch(part: Pending, out: Tensor, saved: tuple[Tensor, Tensor] | None = None) -> Tensor:
     """Runs the three kernels, forward or backward, as `joining.Launch` says."""
     norm: Any = part.norm
     x, out, backward = pixel_rows(part.map), pixel_rows(out), saved is not None
-    rows, channels = x.shape
-    width = block_width(channels)
-    height, blocks = _TILE // width, triton.cdiv(channels, width)
-    count = max(min(triton.cdiv(rows, 2 * height), _MOST_PARTS, _PROGRAMS // blocks), 1)
-    parts = x.new_empty(count, 2, channels, dtype=torch.float32)
+    (rows, channels), t, adds = x.shape, Tiling(*x.shape), part.plus is not None
+    parts = x.new_empty(t.parts, 2, channels, dtype=torch.float32)
     totals = x.new_empty(2, channels, dtype=torch.float32)
-    stats, grad = (saved[0], pixel_rows(saved[1])) if saved else (totals, x)
-    maps = x, x.stride(0), grad, grad.stride(0)
+    stats, other = saved or (totals, part.map if part.plus is None else part.plus)
+    other = pixel_rows(other)
+    maps = x, x.stride(0), other, other.stride(0)
     affine = stats, norm.weight, norm.bias, *part.bounds
     running = norm.running_mean, norm.running_var, float(norm.momentum), norm.eps
-    partial_sums[blocks, count](
-        *maps, *affine, parts, rows, channels, count, backward, height // 2, width
-    )
+    sizes = rows, channels, t.parts, backward
+    partial_sums[t.blocks, t.parts](*maps, *affine, parts, *sizes, t.height // 2, t.width)
     total_sums[(triton.cdiv(channels, _CHANNELS_TOTALLED),)](
-        x, parts, totals, *running, rows, channels, count, backward, _MOST_PARTS, _CHANNELS_TOTALLED
+        x, parts, totals, *running, *sizes, MOST_PARTS, _CHANNELS_TOTALLED
     )
-    apply_sums[(blocks * triton.cdiv(rows, height),)](
-        *maps, out, out.stride(0), *affine, totals, rows, channels, backward, height, width
+    apply_sums[t.tiles](
+        *maps, out, out.stride(0), *affine, totals, *x.shape, backward, adds, t.height, t.width
     )
     return totals
 

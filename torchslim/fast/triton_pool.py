@@ -14,7 +14,7 @@ import triton.language as tl
 from torch import Tensor
 
 from torchslim.fast.rewriting import new_map
-from torchslim.fast.triton_maps import block_width, pixel_rows
+from torchslim.fast.triton_maps import Tiling, pixel_rows
 from torchslim.nets.layers import MaxPool, Pool
 from torchslim.nets.window import Shape
 
@@ -88,11 +88,9 @@ def pool_backward(
 
 def _launch(kernel: Any, source: Tensor, target: Tensor, winners: Tensor, geometry: Any) -> Tensor:
     source, (rows, channels) = pixel_rows(source), pixel_rows(target).shape
-    width = block_width(channels)
-    height = _TILE // width
-    grid = (triton.cdiv(channels, width) * triton.cdiv(rows, height),)
-    kernel[grid](
-        source, source.stride(0), target, winners, rows, channels, *geometry, height, width
+    t = Tiling(rows, channels, _TILE)
+    kernel[t.tiles](
+        source, source.stride(0), target, winners, rows, channels, *geometry, t.height, t.width
     )
     return target
 

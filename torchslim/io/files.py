@@ -201,7 +201,7 @@ def not_a(kind: str, path: Path) -> str:
 
 
 def exists(path: Path) -> bool:
-    """Raises if a folder on the way is closed. From Python 3.14, `Path.exists` hides that."""
+    """Raises if a folder on the way is closed. `Path.exists` hides that."""
     try:
         path.stat()
     except (FileNotFoundError, NotADirectoryError):

@@ -11,7 +11,7 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import torch
@@ -27,10 +27,8 @@ from torchslim.runtime.resources import limiting_threads
 from torchslim.runtime.stopping import Stopped, handling_stop_signals
 from torchslim.settings.common import DeviceSettings
 
-Result = TypeVar("Result")
 
-
-def launch(job: Callable[[DistContext], Result], settings: DeviceSettings) -> Result:
+def launch[Result](job: Callable[[DistContext], Result], settings: DeviceSettings) -> Result:
     """Runs `job` on each rank, and returns the result of this machine's first.
 
     Clones get copies of whatever `job` holds.
@@ -62,7 +60,7 @@ def launch(job: Callable[[DistContext], Result], settings: DeviceSettings) -> Re
         return pickle.loads((folder / "result").read_bytes())
 
 
-def _run(
+def _run[Result](
     job: Callable[[DistContext], Result], settings: DeviceSettings, rendezvous: str = "env://"
 ) -> Result:
     with (

@@ -72,6 +72,6 @@ def full_float32() -> Iterator[None]:
 
 
 def _set_older_switches(cudnn_tf32: bool, matmul_level: str) -> None:
-    with warnings.catch_warnings(action="ignore"):  # torch 2.9 calls them deprecated.
+    with warnings.catch_warnings(action="ignore"):  # Some releases call them deprecated.
         torch.backends.cudnn.allow_tf32 = cudnn_tf32
         torch.set_float32_matmul_precision(matmul_level)

@@ -4,11 +4,9 @@ import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
-
-Result = TypeVar("Result")
 
 
 class WorkerThreads:
@@ -22,7 +20,7 @@ class WorkerThreads:
                 start.result()
             torch.set_num_threads(usual)  # Threads that start later take the last value set.
 
-    def submit(self, work: Callable[..., Result], *arguments: Any) -> Callable[[], Result]:
+    def submit[Result](self, work: Callable[..., Result], *arguments: Any) -> Callable[[], Result]:
         """Starts `work(*arguments)`. Returns the function that waits for its result."""
         return (
             self._pool.submit(work, *arguments).result if self.count else partial(work, *arguments)

@@ -6,11 +6,9 @@ import os
 import types
 import typing
 from collections.abc import Callable, Sequence
-from typing import Any, Self, TypeVar
+from typing import Any, Self
 
 from torchslim.errors import UsageError, suggestion
-
-Group = TypeVar("Group", bound="Settings")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -84,7 +82,7 @@ class Settings:
         """The settings that were passed in, as opposed to left at their defaults."""
         return {name: getattr(self, name) for name in vars(self)["_given"]}
 
-    def group(self, kind: type["Group"]) -> "Group":
+    def group[Group: Settings](self, kind: type[Group]) -> Group:
         """The part of these settings that one of their base classes declares."""
         return kind(**{field.name: getattr(self, field.name) for field in dataclasses.fields(kind)})
 

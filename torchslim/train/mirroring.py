@@ -74,5 +74,5 @@ def _agree(differences: Tensor, groups: list[np.ndarray]) -> bool:
     # By chance each cosine is as likely to have either sign, which gives the sum its variance.
     return any(
         total > _LEAST_SIGNIFICANCE * squares**0.5 and total > _LEAST_COSINE * pairs
-        for total, squares, pairs in [*sums, np.sum(sums, 0)]
+        for total, squares, pairs in [*sums, np.sum(sums, 0).tolist()]
     )

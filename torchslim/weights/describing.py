@@ -2,7 +2,7 @@
 
 import copy
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from torch import Tensor, nn
 
@@ -15,10 +15,8 @@ from torchslim.nets.net import AUX, Net
 from torchslim.sizes import Size
 from torchslim.weights.metadata import CUSTOM, Metadata
 
-AnyModel = TypeVar("AnyModel", bound=Model)
 
-
-def following_its_head(net: AnyModel) -> AnyModel:
+def following_its_head[AnyModel: Model](net: AnyModel) -> AnyModel:
     """The net or, if its classifier was replaced by hand, a shallow copy that says so."""
     head = net.get_classifier()
     weight = getattr(head, "weight", None)

@@ -11,18 +11,28 @@ from torchslim.fast.cpu import channelwise, direct, serves, winograd
 from torchslim.fast.cpu.geometry import MOST_TAPS, Geometry
 from torchslim.fast.cpu.launch import Layout, as_pixels, layout_of
 from torchslim.fast.cpu.operators import Convolution, Pool, can_convolve, is_thin, padded
+from torchslim.fast.rewriting import UNBOUNDED, Bounds, convolve_and_clamp, through_clamp
 from torchslim.nets import layers
 from torchslim.nets.window import VALID, Window
 
 
-def convolve(x: Tensor, weight: Tensor, bias: Tensor | None, window: Window, groups: int) -> Tensor:
-    """Gives what `layers.convolve` does."""
+def convolve(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    window: Window,
+    groups: int,
+    plus: Tensor | None = None,
+    bounds: Bounds = UNBOUNDED,
+) -> Tensor:
+    """Gives what `convolve_and_clamp` does."""
     is_dense_layer = x.shape[2:] == window.kernel  # Packing its weight would take longer than it.
-    if is_dense_layer or not (serves(x) and can_convolve(weight, groups)):
-        return layers.convolve(x, weight, bias, window, groups)
+    is_known = can_convolve(weight, groups) and (plus is None or (groups == 1 and serves(plus)))
+    if is_dense_layer or not (serves(x) and is_known):
+        return convolve_and_clamp(x, weight, bias, window, groups, plus, bounds)
     if is_thin(weight, window, groups):
         x, window = padded(x, window), replace(window, padding=VALID)
-    return _Convolve.apply(x, weight, bias, window, groups)
+    return _Convolve.apply(x, weight, bias, plus, window, groups, bounds)
 
 
 class _Forward(Convolution):
@@ -46,24 +56,35 @@ class _Backward(_Forward):
 class _Convolve(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, window: Window, groups: int
+        ctx: Any,
+        x: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        plus: Tensor | None,
+        window: Window,
+        groups: int,
+        bounds: Bounds,
     ) -> Tensor:
         x = as_pixels(x) if groups == 1 else x.contiguous(memory_format=torch.channels_last)
-        operator = _Forward(weight, bias, window, groups)
-        ctx.save_for_backward(x, weight)
-        ctx.window, ctx.groups, ctx.geometry = window, groups, operator.geometry(layout_of(x))
-        return operator(x)
+        operator = _Forward(weight, bias, window, groups, bounds)
+        y = operator(x, plus)
+        ctx.save_for_backward(x, weight, None if bounds == UNBOUNDED else y)
+        ctx.window, ctx.groups, ctx.bounds = window, groups, bounds
+        ctx.geometry = operator.geometry(layout_of(x))
+        return y
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        (x, weight), g, grad = ctx.saved_tensors, ctx.geometry, as_pixels(grad)
+        (x, weight, y), g = ctx.saved_tensors, ctx.geometry
+        grad = as_pixels(through_clamp(grad, y, ctx.bounds))
         of_x = of_weight = None
         of_bias = grad.sum((0, 2, 3)) if ctx.needs_input_grad[2] else None
+        others = of_bias, grad if ctx.needs_input_grad[3] else None, None, None, None
         if ctx.groups > 1:
             taps = channelwise.packed(weight)
             of_x, of_taps = channelwise.gradients(channelwise.DEPTHWISE, taps, x, x, grad, g)
             assert of_taps is not None
-            return of_x, of_taps.T.reshape(weight.shape), of_bias, None, None
+            return of_x, of_taps.T.reshape(weight.shape), *others
         if ctx.needs_input_grad[1]:
             gains = winograd.pays(layout_of(x), len(weight), g, training=True)
             of_weight = (winograd if gains else direct).gradient_of_weight(x, grad, g)
@@ -71,7 +92,7 @@ class _Convolve(torch.autograd.Function):
             of_x = _Backward(weight, ctx.window, g, x.shape[2:])(grad)
         elif ctx.needs_input_grad[0]:
             of_x = _strided_gradient(x, weight, grad, ctx.window)
-        return of_x, of_weight, of_bias, None, None
+        return of_x, of_weight, *others
 
 
 def _strided_gradient(x: Tensor, weight: Tensor, grad: Tensor, window: Window) -> Tensor:

@@ -71,7 +71,7 @@ def job_of(
     # A large weight is read anew for each block, so blocks are then as large as the cache allows.
     room = _CACHED if weight.numel() > _CACHED else _CACHED // 8
     block = min(max(room // (x.channels * min(taps, g.stride**2)), _FEWEST), _MOST, TABLE // taps)
-    tensors: Any = weight, bias, weight.new_zeros(x.channels)
+    tensors: tuple[Any, Any, Any] = weight, bias, weight.new_zeros(x.channels)
     return Job(*tensors, x, y, plus_pitch, g, *bounds, block // ROWS * ROWS)
 
 

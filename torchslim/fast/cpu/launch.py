@@ -28,7 +28,7 @@ from torchslim.fast.cpu.simd import LANES
 log = logging.getLogger(__name__)
 
 Address = int  # A tensor or None, as the kernel gets it.
-IS_DISABLED = bool(numba.config.DISABLE_JIT)  # type: ignore[attr-defined]
+IS_DISABLED = bool(numba.config.DISABLE_JIT)
 
 _LIBRARY = {"win32": "torch_cpu.dll", "darwin": "libtorch_cpu.dylib"}.get(
     sys.platform, "libtorch_cpu.so"

@@ -24,7 +24,7 @@ from torchslim.fast.cpu.simd import (
     where_less,
     zeros,
 )
-from torchslim.fast.rewriting import Pending
+from torchslim.fast.rewriting import Pending, finish_and_join
 
 _SEGMENT = 1024  # Pixels. Longer sums in float32 would lose digits.
 
@@ -48,9 +48,9 @@ class Affine(NamedTuple):
 
 def normalise_and_join(parts: Sequence[Pending]) -> Tensor:
     """Normalises and clamps each map that has a norm, and joins all along the channels."""
-    if all(serves(part.map) for part in parts):
+    if all(serves(part.map) and (part.plus is None or serves(part.plus)) for part in parts):
         return joining.normalise_and_join(_launch, parts)
-    return torch.cat([(norm(x) if norm else x).clamp(*bounds) for x, norm, bounds in parts], 1)
+    return finish_and_join(parts)
 
 
 def _rows(x: Tensor) -> Any:
@@ -69,7 +69,8 @@ def _launch(part: Pending, out: Tensor, saved: tuple[Tensor, Tensor] | None = No
         launch(_moments, segments, _rows(x), *size, sums)
         stats = _statistics(norm, sums, pixels)
         affine = stats[0], stats[2], norm.bias, *part.bounds
-        launch(_normalise, parts, _rows(x), _rows(out), *size, affine)
+        plus = (None, 0) if part.plus is None else _rows(as_pixels(part.plus))
+        launch(_normalise, parts, _rows(x), plus, _rows(out), *size, affine)
         return stats
     (mean, scale, slope), grad = saved[0], as_pixels(saved[1])
     affine = mean, slope, norm.bias, *part.bounds
@@ -123,7 +124,7 @@ def _moments(part: int, parts: int, x: Rows, pixels: int, channels: int, sums: A
 
 @jit
 def _normalise(
-    part: int, parts: int, x: Rows, y: Rows, pixels: int, channels: int, a: Affine
+    part: int, parts: int, x: Rows, plus: Rows, y: Rows, pixels: int, channels: int, a: Affine
 ) -> None:
     first, last = share(pixels, 1, part, parts)
     for pixel in range(first, last):
@@ -132,6 +133,8 @@ def _normalise(
             value = _at(x, pixel, c, count)
             value -= load(a.mean + c, value, count)
             value = value * load(a.slope + c, value, count) + load(a.beta + c, value, count)
+            if plus.start:
+                value += _at(plus, pixel, c, count)
             store(y.start + pixel * y.pitch + c, clamp(value, a.low, a.high), count)
 
 

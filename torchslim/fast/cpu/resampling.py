@@ -14,7 +14,7 @@ class Taps(NamedTuple):
 
     sources: Address
     weights: Address
-    count: int
+    outputs: int
 
 
 def can_resample(pixels: np.ndarray, out: Tensor) -> bool:
@@ -62,7 +62,7 @@ def _resample(
     rows, row_weights = integers(down.sources), floats(down.weights)
     columns, column_weights = integers(across.sources), floats(across.weights)
     line, shifts, factor = floats(room), floats(offsets), np.float32(scale)
-    for i in range(down.count):
+    for i in range(down.outputs):
         upper, lower = (
             octets(source + rows[2 * i] * row_step),
             octets(source + rows[2 * i + 1] * row_step),
@@ -70,8 +70,8 @@ def _resample(
         a, b = row_weights[2 * i], row_weights[2 * i + 1]
         for k in range(length):
             line[k] = a * np.float32(upper[k]) + b * np.float32(lower[k])
-        out = floats(target + i * across.count * 3)
-        for j in range(across.count):
+        out = floats(target + i * across.outputs * 3)
+        for j in range(across.outputs):
             near, far = 3 * columns[2 * j], 3 * columns[2 * j + 1]
             a, b = column_weights[2 * j], column_weights[2 * j + 1]
             for c in range(3):

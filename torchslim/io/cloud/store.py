@@ -10,14 +10,13 @@ from collections.abc import Callable
 from contextlib import suppress
 from datetime import datetime
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 from torchslim.errors import TorchslimError, UsageError
 from torchslim.io.extras import install_command
 
 log = logging.getLogger(__name__)
 
-Result = TypeVar("Result")
 
 _GCS, _S3 = ("gcs", "gcsfs"), ("s3", "s3fs")  # The extra, and its package.
 _EXTRAS = {"gs": _GCS, "gcs": _GCS, "s3": _S3, "s3a": _S3}
@@ -170,7 +169,7 @@ def _entry(info: dict[str, Any]) -> Entry:
     return Entry(info["type"] == "directory", info.get("size") or 0, version, int(seconds))
 
 
-def _call(verb: str, address: str, action: Callable[[Any, str], Result]) -> Result:
+def _call[Result](verb: str, address: str, action: Callable[[Any, str], Result]) -> Result:
     """Runs `action` on the address's file system and path, again and again while that may help.
 
     A store that has never answered gets little patience: its address or keys are most likely wrong.

@@ -14,7 +14,7 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, ParamSpec, TypeVar, cast
+from typing import Any, cast
 
 from tqdm import tqdm
 
@@ -36,9 +36,6 @@ from torchslim.io.cloud.store import StorageError
 from torchslim.io.files import scratch, sweep, writing
 from torchslim.io.locate import SAVED_MODELS, prefix_of, spare_inputs
 from torchslim.io.v2 import data_path, index_with_shard_count
-
-Arguments = ParamSpec("Arguments")
-Result = TypeVar("Result")
 
 UNFINISHED = ".torchslim-uploading"  # Lies in a dataset's folder while its files arrive.
 _FOLDERS = "train_dir", "eval_dir", "heat_maps", "folder"  # Arguments that name only folders.
@@ -95,7 +92,7 @@ def upload_dataset(folder: Path) -> None:
         store.delete(address_of(mark))
 
 
-def writes_to(
+def writes_to[**Arguments, Result](
     *outputs: str, upload: Callable[[Path], None] = upload_changes
 ) -> Callable[[Callable[Arguments, Result]], Callable[Arguments, Result]]:
     """Decorates a function so that the arguments or settings named `outputs` may be addresses.
