@@ -57,9 +57,12 @@ def test_loading_runs_no_code():
         def __reduce__(self):
             return open, ("ran", "w")
 
-    Path("model.pt").write_bytes(pickle.dumps(Payload(), 2))
+    torch.save(Payload(), "model.pt")
     with pytest.raises(CheckpointError, match="would run code"):
         load("model.pt")
+    Path("bare.pt").write_bytes(pickle.dumps(Payload(), 2))
+    with pytest.raises(CheckpointError, match=r"would run code|does not load safely"):
+        load("bare.pt")
     assert not Path("ran").exists()
 
 

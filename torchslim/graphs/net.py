@@ -313,8 +313,10 @@ class ImportedNet(Model):
         return graph, inference
 
 
+with torch.random.fork_rng(devices=[]):  # On the meta device, it would import SymPy.
+    _CONVOLUTION = nn.Conv2d(1, 1, 1, device="cpu")
 _RESERVED = {
-    *dir(nn.Conv2d(1, 1, 1, device="meta")),
+    *dir(_CONVOLUTION),
     *dir(layers.BatchNorm(1, 1)),
     *dir(ImportedNet),
     *ImportedNet.__annotations__,
