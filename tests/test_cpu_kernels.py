@@ -125,6 +125,23 @@ def test_a_convolution_adds_and_clamps_and_writes_only_its_own_channels(rng):
         assert whole.isfinite().sum() == out.numel()
 
 
+def test_under_autocast_only_the_factors_are_rounded(rng, monkeypatch):
+    with torch.autocast("cpu", torch.bfloat16):
+        if not cpu.serves(torch.ones(1, 1, 1, 1)):
+            pytest.skip("needs AVX-512's bf16 product")
+    monkeypatch.setattr(winograd, "_LEAST_WIDTH", math.inf)
+    for _ in range(20):
+        window, inputs = draw_window(rng), rng.choice([6, 24, 80, 2300])
+        x, weight = draw_map(rng, inputs, window), torch.randn(70, inputs, *window.kernel)
+        bias = torch.randn(70)
+        factors = (each.bfloat16().double() for each in (x, weight))
+        expected = layers.convolve(*factors, bias.double(), window, 1)
+        operator = operators.Convolution(weight, bias, window, 1)
+        with torch.autocast("cpu", torch.bfloat16):
+            assert difference(operator(x), expected) < 1e-5
+        assert difference(operator(x), layers.convolve(x, weight, bias, window, 1)) < 1e-5
+
+
 @pytest.mark.parametrize("kind", [layers.MaxPool, layers.AvgPool])
 def test_pools_and_their_gradients(kind, rng):
     for _ in range(20):

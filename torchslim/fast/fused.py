@@ -82,7 +82,7 @@ class FusedConv(KernelLayer):
     def forward(self, x: Tensor, plus: Tensor | None = None, out: Tensor | None = None) -> Tensor:
         """Convolves, adds `plus` if it is given, and activates. The result may go into `out`."""
         operator = self.operator_for(x)
-        if not operator or (plus is not None and self.groups > 1):
+        if not operator or (plus is not None and (self.groups > 1 or not cpu.serves(plus))):
             y = convolve(x, self.weight, self.bias, self.window, self.groups)
             return self._activated(y if plus is None else y + plus)
         in_place = (
@@ -161,7 +161,8 @@ class FusedSeparable(KernelLayer, Chain):
     def forward(self, x: Tensor, plus: Tensor | None = None) -> Tensor:
         # Threads share out the rows, and each must make those at its edges again.
         operator = self.operator_for(x)
-        if operator and len(x) * x.shape[2] >= _ROWS * torch.get_num_threads():
+        has_rows = operator and len(x) * x.shape[2] >= _ROWS * torch.get_num_threads()
+        if has_rows and (plus is None or plus.dtype == x.dtype):
             return operator(x, plus)
         *convs, last = self
         for conv in convs:

@@ -38,6 +38,8 @@ class Chunking:
             if len(self._plans) >= _MOST_PLANS:
                 self._plans.clear()
             tiers = self._plans[key] = _plan(layers, key[0])
+        if len(images) <= tiers[0][0]:  # No tier would split it.
+            tiers = [(tiers[0][0], slice(None))]
         return _run(layers, tiers, images)
 
 

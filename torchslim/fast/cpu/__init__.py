@@ -16,11 +16,14 @@ log = logging.getLogger(__name__)
 
 
 def serves(x: Tensor) -> bool:
-    """Whether the kernels can take `x`, with no compiler, tracer or autocast choosing others."""
+    """Whether the kernels can take `x`, with no compiler or tracer that must see the work."""
     if torch.compiler.is_compiling() or torch.jit.is_tracing() or is_in_torch_dispatch_mode():
         return False
     is_plain = type(x) is Tensor and x.is_cpu and x.dtype == torch.float32
-    is_plain = is_plain and not torch.is_autocast_enabled("cpu")
+    if torch.is_autocast_enabled("cpu"):
+        is_plain = (
+            is_plain and torch.get_autocast_dtype("cpu") == torch.bfloat16 and _leads_in_bf16()
+        )
     return is_plain and x.ndim == 4 and x.numel() > 0 and is_available()
 
 
@@ -34,3 +37,12 @@ def is_available() -> bool:
     except (ImportError, AttributeError, OSError) as error:
         log.warning("Running without the fast CPU kernels: %s", error)
         return False
+
+
+@functools.cache
+def _leads_in_bf16() -> bool:
+    """Whether the processor has AVX-512's bf16 product, and no AMX, which only PyTorch uses."""
+    if not is_available() or torch.backends.cpu.get_cpu_capability() != "AVX512":
+        return False
+    features = importlib.import_module(f"{__name__}.launch").target_features()
+    return "avx512bf16" in features and "amx-bf16" not in features

@@ -23,7 +23,7 @@ from torchslim.fast.cpu.product import (
     row_groups,
     share,
 )
-from torchslim.fast.cpu.simd import copy, jit, table
+from torchslim.fast.cpu.simd import copy, inline, jit, table
 from torchslim.fast.rewriting import Bounds
 
 _CACHED = 100_000  # Floats of either matrix that stay in a core's own cache beside the other.
@@ -75,23 +75,38 @@ def job_of(
     return Job(*tensors, x, y, plus_pitch, g, *bounds, block // ROWS * ROWS)
 
 
-def bound(job: Job) -> Callable[..., None]:
-    """Makes `run(x, y, plus)`."""
+def bound(job: Job, paired: bool = False) -> Callable[..., None]:
+    """Makes `run(x, y, plus)`. With `paired`, `x` and the weight are from `in_pairs`."""
     parts, y = torch.get_num_threads(), job.y
-    return bind(
-        _convolve, parts, job, column_groups(y.images * y.height * y.width, y.channels, parts, 16)
-    )
+    groups = column_groups(y.images * y.height * y.width, y.channels, parts, 16)
+    return bind(_convolve_pairs if paired else _convolve, parts, job, groups)
+
+
+def in_pairs(x: Tensor) -> Tensor:
+    """Rounds maps or a weight to bf16, and gives each two channels as one float."""
+    pixels = x.permute(0, 2, 3, 1).to(torch.bfloat16, memory_format=torch.contiguous_format)
+    return pixels.view(torch.float32).permute(0, 3, 1, 2)
+
+
+@inline
+def _own_share(part: int, parts: int, y: Layout, groups: int) -> tuple[int, int, tuple[int, int]]:
+    first, last = share(y.images * y.height * y.width, ROWS, part // groups, parts // groups)
+    return first, last, share(y.channels, PANEL, part % groups, groups)
 
 
 @jit
 def _convolve(
     part: int, parts: int, source: Address, target: Address, plus: Address, job: Job, groups: int
 ) -> None:
-    y = job.y
-    first, last = share(y.images * y.height * y.width, ROWS, part // groups, parts // groups)
-    convolve(
-        source, target, plus, job, first, last, share(y.channels, PANEL, part % groups, groups)
-    )
+    convolve(source, target, plus, job, *_own_share(part, parts, job.y, groups))
+
+
+@jit
+def _convolve_pairs(
+    part: int, parts: int, source: Address, target: Address, plus: Address, job: Job, groups: int
+) -> None:
+    first, last, columns = _own_share(part, parts, job.y, groups)
+    convolve(source, target, plus, job, first, last, columns, True)
 
 
 @jit
@@ -103,6 +118,7 @@ def convolve(
     first: int,
     last: int,
     columns: tuple[int, int],
+    paired: bool | None = None,
 ) -> None:
     """Computes some channels of a run of the batch's output pixels."""
     windows, blocks, pitch = table(TABLE), (last - first + job.block - 1) // job.block, job.y.pitch
@@ -115,7 +131,9 @@ def convolve(
             Left(windows, 0, count, job.g.rows * job.g.columns, job.x.channels, 1),
             Right(job.weight, 0, job.bias),
             Result(target + pixel * pitch, pitch, added, job.plus_pitch, job.low, job.high),
-            *columns,
+            columns[0],
+            columns[1],
+            paired,
         )
 
 

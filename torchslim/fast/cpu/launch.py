@@ -21,6 +21,7 @@ import numba
 import torch
 from numba import types
 from numba.core import event
+from numba.core.registry import cpu_target
 from torch import Tensor
 
 from torchslim.fast.cpu.simd import LANES
@@ -79,6 +80,12 @@ def as_pixels(x: Tensor) -> Tensor:
     return x if is_even else x.contiguous(memory_format=torch.channels_last)
 
 
+def target_features() -> set[str]:
+    """The instruction sets that kernels are compiled for, by LLVM's names."""
+    _, _, features = cpu_target.target_context.codegen().magic_tuple()
+    return {each[1:] for each in features.split(",") if each.startswith("+")}
+
+
 def scratch(size: int) -> Tensor:
     """At least `size` floats, which the calling thread's next launch may overwrite."""
     if getattr(_local, "size", -1) < size:
@@ -89,10 +96,10 @@ def scratch(size: int) -> Tensor:
 def bind(kernel: Callable[..., None], parts: int, *last: Any) -> Callable[..., None]:
     """Fixes a kernel's last arguments. The result takes the first ones, all tensors or None."""
     with _compiling:  # Or two threads might each compile it, and one's code be freed while in use.
-        entry, kinds = _compiled(kernel)
-    count = len(kinds) - len(last) - 1
-    fixed = b"".join(map(_packed, kinds[1 + count :], last))
-    pack, address = struct.Struct(f"{1 + count}q{len(fixed)}s").pack, entry.address
+        entry, formats = _compiled(kernel)
+    count = len(formats) - len(last)
+    fixed = struct.pack("".join(formats[count:]), *_numbers(last))
+    pack, address = struct.Struct(f"{count}q{len(fixed)}s").pack, entry.address
 
     def run(*tensors: Tensor | None) -> None:
         addresses = [0 if each is None else each.data_ptr() >> 2 for each in tensors]
@@ -107,12 +114,23 @@ def launch(kernel: Callable[..., None], parts: int, *arguments: Any) -> None:
     bind(kernel, parts, *arguments)()
 
 
-def _packed(kind: Any, value: Any) -> bytes:
+def _numbers(values: tuple) -> list[int | float]:
+    numbers = []
+    for value in values:
+        if type(value) is int:
+            numbers.append(value)
+        elif isinstance(value, tuple):
+            numbers += _numbers(value)
+        else:
+            numbers.append(value.data_ptr() >> 2 if isinstance(value, Tensor) else value or 0)
+    return numbers
+
+
+def _format(kind: Any) -> str:
+    """As `struct` writes it."""
     if isinstance(kind, types.BaseTuple):
-        return b"".join(_packed(*pair) for pair in zip(kind, value, strict=True))
-    if isinstance(value, Tensor):
-        value = value.data_ptr() >> 2
-    return struct.pack("d" if kind == types.float64 else "q", value or 0)
+        return "".join(map(_format, kind))
+    return "d" if kind == types.float64 else "q"
 
 
 def _numba_type(annotation: Any) -> Any:
@@ -123,9 +141,10 @@ def _numba_type(annotation: Any) -> Any:
 
 
 @functools.cache
-def _compiled(kernel: Callable[..., None]) -> tuple[Any, list[Any]]:
+def _compiled(kernel: Callable[..., None]) -> tuple[Any, list[str]]:
     _, *annotations, _ = typing.get_type_hints(kernel).values()
     kinds = [*map(_numba_type, annotations)]
+    formats = [*map(_format, kinds)]
 
     def entry(first: int, last: int, arguments: Any) -> None:
         for part in range(first, last):
@@ -136,9 +155,9 @@ def _compiled(kernel: Callable[..., None]) -> tuple[Any, list[Any]]:
     signature = types.void(types.int64, types.int64, types.CPointer(types.Tuple(kinds)))
     with event.install_listener("numba:compile", _Notice()):
         try:
-            return numba.cfunc(signature, cache=True)(entry), kinds
+            return numba.cfunc(signature, cache=True)(entry), formats
         except (RuntimeError, OSError):  # There is no folder in which it may write.
-            return numba.cfunc(signature)(entry), kinds
+            return numba.cfunc(signature)(entry), formats
 
 
 class _Notice(event.Listener):

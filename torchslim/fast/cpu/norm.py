@@ -17,6 +17,7 @@ from torchslim.fast.cpu.simd import (
     LANES,
     Vector,
     clamp,
+    floats,
     inline,
     jit,
     load,
@@ -60,39 +61,83 @@ def _rows(x: Tensor) -> Any:
 def _launch(part: Pending, out: Tensor, saved: tuple[Tensor, Tensor] | None = None) -> Tensor:
     norm: Any = part.norm
     x, parts = as_pixels(part.map), torch.get_num_threads()
-    if x.shape[1] != norm.num_features:
-        raise RuntimeError(f"The batch norm takes {norm.num_features} channels, not {x.shape[1]}.")
+    for each in norm.weight, norm.bias, norm.running_mean, norm.running_var:
+        if (each.shape, each.stride(), each.dtype) != (
+            x.shape[1:2],
+            (1,),
+            x.dtype,
+        ) or not each.is_cpu:
+            raise RuntimeError(f"The batch norm does not fit {x.shape[1]} channels in float32.")
     pixels, channels = size = x.numel() // x.shape[1], x.shape[1]
     segments = min(-(-pixels // (_SEGMENT * parts)) * parts, pixels)
     sums = x.new_zeros(segments, 2, channels)
     if saved is None:
         launch(_moments, segments, _rows(x), *size, sums)
-        stats = _statistics(norm, sums, pixels)
-        affine = stats[0], stats[2], norm.bias, *part.bounds
+        stats = x.new_empty(3, channels)
+        layer = norm.weight, norm.running_mean, norm.running_var, norm.momentum or 0.0, norm.eps
+        launch(_statistics, 1, sums, segments, *size, *layer, stats)
+        affine = stats, stats[2], norm.bias, *part.bounds
         plus = (None, 0) if part.plus is None else _rows(as_pixels(part.plus))
         launch(_normalise, parts, _rows(x), plus, _rows(out), *size, affine)
         return stats
-    (mean, scale, slope), grad = saved[0], as_pixels(saved[1])
-    affine = mean, slope, norm.bias, *part.bounds
+    stats, grad, totals = saved[0], as_pixels(saved[1]), x.new_empty(2, channels)
+    affine, means = (stats, stats[2], norm.bias, *part.bounds), x.new_empty(2, channels)
     launch(_sum_gradients, segments, _rows(x), _rows(grad), *size, affine, sums)
-    totals = sums.sum(0)
-    totals[1] *= scale
-    means = totals / pixels
-    means[1] *= scale
+    launch(_total_gradients, 1, sums, segments, *size, stats, totals, means)
     launch(_pass_gradient, parts, _rows(x), _rows(grad), _rows(out), *size, affine, means)
     return totals
 
 
-def _statistics(norm: Any, moments: Tensor, pixels: int) -> Tensor:
-    """The mean, 1 / deviation and slope, from the segments'. It moves the running statistics."""
-    counts = (torch.arange(len(moments) + 1, device="cpu") * pixels // len(moments)).diff()[:, None]
-    means, squares = moments.double().unbind(1)
-    mean = (means * counts).sum(0) / pixels
-    squares = (squares + counts * (means - mean).square()).sum(0)
-    norm.running_mean.lerp_(mean.float(), norm.momentum or 0.0)
-    norm.running_var.lerp_((squares / max(pixels - 1, 1)).float(), norm.momentum or 0.0)
-    scale = (squares / pixels + norm.eps).rsqrt()
-    return torch.stack([mean, scale, scale * norm.weight]).float()
+@jit
+def _statistics(
+    part: int,
+    parts: int,
+    moments: Address,
+    segments: int,
+    pixels: int,
+    channels: int,
+    gamma: Address,
+    running_mean: Address,
+    running_var: Address,
+    momentum: float,
+    epsilon: float,
+    stats: Address,
+) -> None:
+    """Writes rows of the mean, 1 / deviation and slope, and moves the running statistics."""
+    for c in range(channels):
+        mean = squares = 0.0  # In float64.
+        for n in range(segments):
+            (first, last), own = share(pixels, 1, n, segments), floats(moments + 2 * n * channels)
+            step = own[c] - mean
+            mean += step * (last - first) / last
+            squares += own[channels + c] + step * (own[c] - mean) * (last - first)
+        scale, variance = (squares / pixels + epsilon) ** -0.5, squares / max(pixels - 1, 1)
+        floats(stats)[c], floats(stats)[channels + c] = mean, scale
+        floats(stats)[2 * channels + c] = scale * floats(gamma)[c]
+        floats(running_mean)[c] += momentum * (mean - floats(running_mean)[c])
+        floats(running_var)[c] += momentum * (variance - floats(running_var)[c])
+
+
+@jit
+def _total_gradients(
+    part: int,
+    parts: int,
+    sums: Address,
+    segments: int,
+    pixels: int,
+    channels: int,
+    stats: Address,
+    totals: Address,
+    means: Address,
+) -> None:
+    """Writes beta's and gamma's gradients, and the two terms that the input's takes from them."""
+    for c in range(channels):
+        beta, gamma, scale = 0.0, 0.0, floats(stats)[channels + c]
+        for n in range(segments):
+            own = floats(sums + 2 * n * channels)
+            beta, gamma = beta + own[c], gamma + own[channels + c] * scale
+        floats(totals)[c], floats(totals)[channels + c] = beta, gamma
+        floats(means)[c], floats(means)[channels + c] = beta / pixels, gamma * scale / pixels
 
 
 @inline

@@ -58,7 +58,7 @@ class Operator:
     def __call__(self, x: Tensor, plus: Tensor | None = None, out: Tensor | None = None) -> Tensor:
         """Adds `plus` before the clamp. `out` may be some channels of a wider map."""
         x = as_pixels(x if self.pads_for is None else padded(x, self.pads_for))
-        key: Any = x.shape, x.stride(), torch.get_num_threads()
+        key: Any = x.shape, x.stride(), torch.get_num_threads(), torch.is_autocast_enabled("cpu")
         if plus is not None or out is not None:
             plus = None if plus is None else as_pixels(plus)
             key = key, _form(plus), _form(out)
@@ -143,9 +143,23 @@ class Convolution(Operator):
         g = self.geometry(x)
         if self.groups > 1:
             return channelwise.bound(self.depthwise_job(x, y))
-        if not plus_pitch and winograd.pays(x, y.channels, g, self.training):
+        rounds = torch.is_autocast_enabled("cpu") and x.channels % 2 == 0
+        # For a kernel of one line, bf16 saves as much as Winograd would.
+        may_transform = not plus_pitch and (g.rows == g.columns or not rounds)
+        if may_transform and winograd.pays(x, y.channels, g, self.training):
             return winograd.bound(self._packed_by(winograd), self.bias, x, y, g, self.bounds)
+        if rounds:
+            return self._plan_in_bf16(x, y, plus_pitch)
         return direct.bound(self.direct_job(x, y, plus_pitch))
+
+    def _plan_in_bf16(self, x: Layout, y: Layout, plus_pitch: int) -> Run:
+        """Only the factors are rounded. Sums and maps stay in float32."""
+        if "pairs" not in self._packed:
+            self._packed["pairs"] = direct.packed(direct.in_pairs(self.weight), self.flipped)
+        x, g = channels_last_layout(x.images, x.channels // 2, x.height, x.width), self.geometry(x)
+        job = direct.job_of(self._packed["pairs"], self.bias, x, y, plus_pitch, g, self.bounds)
+        run = direct.bound(job, paired=True)
+        return lambda x, y, plus: run(direct.in_pairs(x), y, plus)
 
     def direct_job(self, x: Layout, y: Layout, plus_pitch: int = 0) -> direct.Job:
         return direct.job_of(

@@ -21,6 +21,7 @@ from torchslim.fast.cpu.simd import (
     inline,
     jit,
     load,
+    multiply_add,
     prefetch,
     store,
     table,
@@ -104,22 +105,29 @@ def _shares(count: int, unit: int, parts: int) -> list[tuple[int, int]]:
 
 
 @jit
-def multiply(a: Left, b: Right, c: Result, first: int, last: int) -> None:
-    """Computes the columns from `first`, which starts a panel, up to `last`."""
+def multiply(
+    a: Left, b: Right, c: Result, first: int, last: int, paired: bool | None = None
+) -> None:
+    """Computes the columns from `first`, which starts a panel, up to `last`.
+
+    Unless `paired` is None, each float of `a` and `b` holds two terms in bf16.
+    """
     for column in range(first, last, PANEL):
         count = min(last - column, PANEL)
         if count > PANEL - LANES:
-            _multiply_panel(a, b, c, column, count, zeros(PANEL))
+            _multiply_panel(a, b, c, column, count, zeros(PANEL), paired)
         elif count > _TWO:
-            _multiply_panel(a, b, c, column, count, zeros(_THREE))
+            _multiply_panel(a, b, c, column, count, zeros(_THREE), paired)
         elif count > LANES:
-            _multiply_panel(a, b, c, column, count, zeros(_TWO))
+            _multiply_panel(a, b, c, column, count, zeros(_TWO), paired)
         else:
-            _multiply_panel(a, b, c, column, count, zeros(LANES))
+            _multiply_panel(a, b, c, column, count, zeros(LANES), paired)
 
 
 @jit
-def _multiply_panel(a: Left, b: Right, c: Result, column: int, count: int, zero: Vector) -> None:
+def _multiply_panel(
+    a: Left, b: Right, c: Result, column: int, count: int, zero: Vector, paired: bool | None
+) -> None:
     width, last, length = width_of(zero), a.rows - 1, a.taps * a.depth
     panel, pitch = (b.start + column, b.pitch) if b.pitch else (b.start + column * length, width)
     pieces = (length + _LONGEST - 1) // _LONGEST
@@ -145,8 +153,12 @@ def _multiply_panel(a: Left, b: Right, c: Result, column: int, count: int, zero:
                 steps, k = min(a.depth - k, stop - done), k * a.step
                 for _ in range(steps):
                     w = load(weights, zero, width)
-                    s0, s1, s2 = s0 + a0[k] * w, s1 + a1[k] * w, s2 + a2[k] * w
-                    s3, s4, s5 = s3 + a3[k] * w, s4 + a4[k] * w, s5 + a5[k] * w
+                    s0 = multiply_add(s0, a0[k], w, paired)
+                    s1 = multiply_add(s1, a1[k], w, paired)
+                    s2 = multiply_add(s2, a2[k], w, paired)
+                    s3 = multiply_add(s3, a3[k], w, paired)
+                    s4 = multiply_add(s4, a4[k], w, paired)
+                    s5 = multiply_add(s5, a5[k], w, paired)
                     prefetch(ahead)
                     k, weights, ahead = k + a.step, weights + pitch, ahead + onward
                 tap, k, done = tap + 1, 0, done + steps

@@ -224,6 +224,21 @@ _define([operator.sub, operator.isub], "fsub")
 _define([operator.mul, operator.imul], "fmul")
 
 
+@intrinsic
+def multiply_add(_: Any, total: Any, a: Any, b: Any, paired: Any) -> Any:
+    """`total + a * b`. Unless `paired` is None, each float of `a` and `b` is two bf16 values."""
+
+    def in_floats(builder: Any, total: Any, a: Any, b: Any) -> Any:
+        return _call(builder, f"llvm.fmuladd.v{LANES}f32", _REGISTER, a, b, total)
+
+    def in_pairs(builder: Any, total: Any, *factors: Any) -> Any:
+        pairs = (builder.bitcast(each, ir.VectorType(_INT, LANES)) for each in factors)
+        return _call(builder, "llvm.x86.avx512bf16.dpbf16ps.512", _REGISTER, total, *pairs)
+
+    signature, emit = _lane_by_lane((total, a, b), in_floats if paired == types.none else in_pairs)
+    return total(*signature.args, paired), lambda *given: emit(*given[:3], given[3][:3])
+
+
 def _where_less(builder: Any, a: Any, b: Any, then: Any, otherwise: Any) -> Any:
     return builder.select(builder.fcmp_ordered("<", a, b), then, otherwise)
 

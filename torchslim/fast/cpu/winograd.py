@@ -64,7 +64,8 @@ def _spread(rows: int, columns: int) -> Tensor:
 
 def packed(weight: Tensor, flipped: bool = False) -> Tensor:
     taps = pack(weight.permute(2, 3, 1, 0).flatten(0, 1)[:, None], flipped)
-    return _spread(*weight.shape[2:]) @ taps
+    with torch.autocast("cpu", enabled=False):
+        return _spread(*weight.shape[2:]) @ taps
 
 
 def _cut(
