@@ -202,7 +202,9 @@ def _are_logits(outputs: Any) -> bool:
 
 def _class_outcomes(logits: Tensor, labels: Tensor) -> Tensor:
     """The label, the top class, its probability, the label's rank, the margin and the width."""
-    confidences, predictions = logits.float().softmax(1).amax(1), logits.argmax(1)
+    # Softmax would wake all of PyTorch's threads, which then spin on the cores that decode.
+    confidences = 1 / (logits.float() - logits.amax(1, keepdim=True)).exp().sum(1)
+    predictions = logits.argmax(1)
     ranks = (logits > logits.gather(1, labels[:, None])).sum(1)
     margins, widths = logits[:, -1] - logits[:, 0], torch.full_like(labels, logits.shape[1])
     columns = labels, predictions, confidences, ranks, margins.nan_to_num(), widths

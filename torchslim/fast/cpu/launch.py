@@ -115,7 +115,7 @@ def launch(kernel: Callable[..., None], parts: int, *arguments: Any) -> None:
 
 
 def _numbers(values: tuple) -> list[int | float]:
-    numbers = []
+    numbers: list[int | float] = []
     for value in values:
         if type(value) is int:
             numbers.append(value)
