@@ -87,6 +87,8 @@ def test_convolutions_and_their_gradients(method, rng, monkeypatch):
         window, inputs, outputs = draw_window(rng), rng.choice(CHANNELS), rng.choice(CHANNELS)
         if method == "winograd":
             window = Window(rng.choice(KERNELS[1:-1]), 1, window.padding)
+        elif method == "depthwise" and rng.random() < 0.5:  # This size has a kernel of its own.
+            window = draw_window(rng, [(3, 3)])
         groups, outputs = (inputs, inputs) if method == "depthwise" else (1, outputs)
         weight = torch.randn(outputs, inputs // groups, *window.kernel)
         if rng.random() < 0.5:

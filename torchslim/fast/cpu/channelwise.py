@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -19,6 +19,7 @@ from torchslim.fast.cpu.simd import (
     inline,
     jit,
     load,
+    load_masked,
     maximum,
     store,
     table,
@@ -71,6 +72,9 @@ def _slide(part: int, parts: int, source: Address, target: Address, _: Address, 
 @jit
 def slide(source: Address, target: Address, job: Job, first: int, last: int) -> None:
     """Computes a run of the batch's output pixels."""
+    if job.kind == DEPTHWISE and job.g.rows == job.g.columns == 3:
+        _slide_3x3(source, target, job, first, last)
+        return
     windows, taps, channels = table(TABLE), job.g.rows * job.g.columns, job.x.channels
     block = min(_BLOCK, TABLE // taps)
     for pixel in range(first, last, block):
@@ -83,6 +87,45 @@ def slide(source: Address, target: Address, job: Job, first: int, last: int) -> 
                 c += _reduce(window, job, out, c, _WIDTH, zeros(_WIDTH))
             while c < channels:
                 c += _reduce(window, job, out, c, channels - c, zeros(LANES))
+
+
+@jit
+def _slide_3x3(source: Address, target: Address, job: Job, first: int, last: int) -> None:
+    """The usual depthwise convolution. Its nine weights stay in registers along a row."""
+    x, g, step = job.x, job.g, job.g.rate * job.x.row_step
+    for line in range(first // g.width, (last + g.width - 1) // g.width):
+        image, row = divmod(line, g.height)
+        top, start = row * g.stride - g.top, line * g.width
+        upper, middle = 0 <= top < x.height, 0 <= top + g.rate < x.height
+        lower = 0 <= top + 2 * g.rate < x.height
+        for c in range(0, x.channels, LANES):
+            count, corner = x.channels - c, source + image * x.image_step + top * x.row_step + c
+            rows = corner, step, (count * upper, count * middle, count * lower)
+            whole = count, count, count
+            near = _column(job.weight + c, 3 * x.channels, whole)
+            centre = _column(job.weight + c + x.channels, 3 * x.channels, whole)
+            far = _column(job.weight + c + 2 * x.channels, 3 * x.channels, whole)
+            bias = load_masked(job.bias + c, count if job.bias else 0)
+            for pixel in range(max(first, start), min(last, start + g.width)):
+                across = (pixel - start) * g.stride - g.left
+                total = _with_column(bias, near, rows, across, x)
+                total = _with_column(total, centre, rows, across + g.rate, x)
+                total = _with_column(total, far, rows, across + 2 * g.rate, x)
+                store(target + pixel * job.y.pitch + c, clamp(total, job.low, job.high), count)
+
+
+@inline
+def _column(top: Address, step: int, counts: tuple[int, int, int]) -> tuple[Vector, Vector, Vector]:
+    upper, middle = load_masked(top, counts[0]), load_masked(top + step, counts[1])
+    return upper, middle, load_masked(top + 2 * step, counts[2])
+
+
+@inline
+def _with_column(total: Vector, weights: Any, rows: Any, across: int, x: Layout) -> Vector:
+    if 0 <= across < x.width:
+        upper, middle, lower = _column(rows[0] + across * x.pitch, rows[1], rows[2])
+        total = total + upper * weights[0] + middle * weights[1] + lower * weights[2]
+    return total
 
 
 @inline

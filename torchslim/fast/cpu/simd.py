@@ -76,21 +76,20 @@ def _whole_or_part(builder: Any, count: Any, registers: int) -> Iterator[bool]:
             yield False
 
 
+def _masked_load(builder: Any, pointer: Any, mask: Any) -> Any:
+    name = f"llvm.masked.load.v{LANES}f32"
+    return _call(builder, name, _REGISTER, pointer, _INT(4), mask, _REGISTER(None))
+
+
 def _load(builder: Any, address: Any, count: Any, registers: int = 1) -> list[Any]:
-    slots, name = (
-        [cgutils.alloca_once(builder, _REGISTER) for _ in range(registers)],
-        f"llvm.masked.load.v{LANES}f32",
-    )
+    slots = [cgutils.alloca_once(builder, _REGISTER) for _ in range(registers)]
     for is_whole in _whole_or_part(builder, count, registers):
-        for slot, (pointer, mask) in zip(
-            slots, _places(builder, address, count, registers, is_whole), strict=True
-        ):
+        places = _places(builder, address, count, registers, is_whole)
+        for slot, (pointer, mask) in zip(slots, places, strict=True):
             if is_whole:
                 builder.store(builder.load(pointer, align=4), slot)
             else:
-                builder.store(
-                    _call(builder, name, _REGISTER, pointer, _INT(4), mask, _REGISTER(None)), slot
-                )
+                builder.store(_masked_load(builder, pointer, mask), slot)
     return [builder.load(slot) for slot in slots]
 
 
@@ -123,6 +122,17 @@ def load(_: Any, address: Any, like: Any, count: Any) -> Any:
         return cgutils.pack_array(builder, _load(builder, given[0], given[2], like.ir.count))
 
     return like(types.int64, like, types.int64), emit
+
+
+@intrinsic
+def load_masked(_: Any, address: Any, count: Any) -> Any:
+    """`load` for one register, with no branch. It is the faster in a loop that keeps `count`."""
+
+    def emit(_: Any, builder: Any, __: Any, given: Any) -> Any:
+        ((pointer, mask),) = _places(builder, *given, 1, False)
+        return cgutils.pack_array(builder, [_masked_load(builder, pointer, mask)])
+
+    return _VectorType(LANES)(types.int64, types.int64), emit
 
 
 @intrinsic
