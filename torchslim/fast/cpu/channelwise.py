@@ -66,13 +66,15 @@ def _share_of_each(windows: Table, start: int, stop: int) -> float:
 
 @jit
 def _slide(part: int, parts: int, source: Address, target: Address, _: Address, job: Job) -> None:
-    slide(source, target, job, *share(job.y.images * job.y.height * job.y.width, 1, part, parts))
+    first, last = share(job.y.images * job.y.height * job.y.width, 1, part, parts)
+    slide(source, target, job, first, last, False)
 
 
 @jit
-def slide(source: Address, target: Address, job: Job, first: int, last: int) -> None:
-    """Computes a run of the batch's output pixels."""
-    if job.kind == DEPTHWISE and job.g.rows == job.g.columns == 3:
+def slide(source: Address, target: Address, job: Job, first: int, last: int, cached: bool) -> None:
+    """Computes a run of the batch's output pixels. `cached` says that the maps are in the cache."""
+    may_skip = cached or job.x.channels <= _WIDTH  # Memory is fast only when it is read in order.
+    if may_skip and job.kind == DEPTHWISE and job.g.rows == job.g.columns == 3:
         _slide_3x3(source, target, job, first, last)
         return
     windows, taps, channels = table(TABLE), job.g.rows * job.g.columns, job.x.channels

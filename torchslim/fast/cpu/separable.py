@@ -77,7 +77,7 @@ def _run_bands(
             )
             held, made = top, bottom
         filtered = narrow - line * y.width * y.channels
-        channelwise.slide(inner, filtered, middle, line * y.width, end * y.width)
+        channelwise.slide(inner, filtered, middle, line * y.width, end * y.width, True)
         direct.convolve(
             filtered, target, plus, last, line * y.width, end * y.width, (0, last.y.channels)
         )
