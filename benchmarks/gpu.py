@@ -13,13 +13,15 @@ from benchmarks.nets import SIZES, stepping, timm_model
 from benchmarks.race import Work
 from torchslim.runtime.precision import full_float32
 
+_ROUND_SECONDS = 3
+
 
 def _steps(step: Any, batch: int, device: str) -> Work:
-    count = 4096 // batch if device == "cuda" else 1
-
     def work() -> int:
-        for _ in range(count):
+        count, end = 0, time.perf_counter() + _ROUND_SECONDS
+        while time.perf_counter() < end:
             step()
+            count += 1
         torch.get_device_module(device).synchronize()
         return count * batch
 

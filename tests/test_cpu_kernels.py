@@ -12,7 +12,9 @@ import torch
 import torch.nn.functional as F
 from goldens import difference, fill_synthetic
 from helpers import python
+from torch import nn
 
+from torchslim import UsageError, optimize
 from torchslim.data.transforms import batched
 from torchslim.data.transforms.preprocessing import Preprocessing
 from torchslim.eval.adapter import adapt_model
@@ -273,3 +275,37 @@ def test_the_resizing_kernel_gives_the_pipelines_pixels(pipeline, training):
         view = batched.draw_view(how, pixels, None, rngs[0])
         ours = batched.render(view, pipeline, torch.empty(37, 50, 3), by_kernel=True)
         assert difference(ours.permute(2, 0, 1), how(pixels, rng=rngs[1])) < 1e-6
+
+
+def test_an_optimised_net_survives_the_move_of_its_weights_to_shared_memory():
+    fast = optimize(fill_synthetic(Net("mobilenet_v2", final_endpoint="layer_4")))
+    images = torch.rand(2, 3, 32, 32)
+    before = fast(images)
+    for each in fast.buffers():  # As sending it to another process does.
+        each.untyped_storage().share_memory_()
+    litter = [torch.full((size,), math.nan) for size in range(8, 200) for _ in range(8)]
+    assert torch.equal(fast(images), before) and litter
+
+
+def test_a_weight_of_another_size_than_its_window_is_left_to_pytorch():
+    model = fill_synthetic(Net("resnet_v1_50", final_endpoint="block1")).eval()
+    model.conv1.weight = nn.Parameter(torch.randn(64, 3, 3, 3))
+    images = torch.rand(2, 3, 32, 32)
+    assert difference(optimize(model)(images), model(images).detach()) < 1e-5
+
+
+def test_batches_with_no_usable_address_are_left_to_pytorch():
+    fast = optimize(fill_synthetic(Net("inception_v3", final_endpoint="Conv2d_2a_3x3")))
+    images = torch.rand(2, 20, 20, 3)
+    message = bytearray(b"?" + images.numpy().tobytes())
+    shifted = torch.frombuffer(message, dtype=torch.float32, offset=1).view(images.shape)
+    images, shifted = (each.permute(0, 3, 1, 2) for each in (images, shifted))
+    assert difference(fast(shifted), fast(images)) < 1e-5
+    assert difference(torch.vmap(fast)(images[:, None])[:, 0], fast(images)) < 1e-5
+
+
+def test_second_derivatives_are_refused():
+    x, weight = torch.randn(2, 8, 5, 5), torch.randn(8, 8, 1, 1, requires_grad=True)
+    y = autograd.convolve(x, weight, None, Window((1, 1)), 1)
+    with pytest.raises(UsageError, match="--strict_slim"):
+        torch.autograd.grad(y.sum(), weight, create_graph=True)

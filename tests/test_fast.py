@@ -239,3 +239,9 @@ def test_a_tracer_sees_every_operation_of_an_optimised_net():
     fast = optimize(fill_synthetic(Net("mobilenet_v2", final_endpoint="layer_4")))
     traced, images = make_fx(fast)(torch.rand(2, 3, 32, 32)), torch.rand(2, 3, 32, 32)
     assert difference(traced(images), fast(images)) < 1e-5
+
+
+def test_sibling_pointwise_convolutions_become_one_beside_a_pooled_branch():
+    fast = optimize(Net("inception_v3", final_endpoint="Mixed_5b"))
+    widths = [len(each.weight) for each in fast.modules() if isinstance(each, FusedConv)]
+    assert 64 + 48 + 64 in widths

@@ -8,10 +8,11 @@ import torch
 from goldens import difference, fill_synthetic
 from helpers import python
 
+from torchslim import optimize
 from torchslim.eval.adapter import adapt_model
 from torchslim.fast import fused_training
 from torchslim.fast.rewriting import UNBOUNDED, Pending, convolve_and_clamp, finish_and_join
-from torchslim.nets.layers import AvgPool, BatchNorm, MaxPool, Norm
+from torchslim.nets.layers import AvgPool, BatchNorm, Conv2d, MaxPool, Norm
 from torchslim.nets.net import Net
 from torchslim.nets.window import SAME, VALID, Window
 from torchslim.runtime.precision import full_float32
@@ -134,6 +135,29 @@ def test_the_fused_form_has_the_nets_gradients(name, options, statistics):
     images = maps(3, 3, model.image_size, model.image_size).double()
     plain = fused_training.Kernels()
     assert worst(*gradients_of_both_forms(model, images, plain)) < 1e-8
+
+
+@pytest.mark.parametrize(
+    ("name", "end"),
+    [("resnet_v1_50", "block1"), ("inception_resnet_v2", "Mixed_6a"), ("mobilenet_v2", "layer_4")],
+)
+def test_the_fast_forms_keep_an_activation_before_a_sum(name, end):
+    model = fill_synthetic(Net(name, final_endpoint=end, image_size=43)).to(DEVICE, torch.float64)
+    for layer in model.modules():
+        if isinstance(layer, Conv2d):
+            layer.activation = torch.nn.SiLU()
+    images = maps(2, 3, 43, 43).double()
+    assert worst([optimize(model)(images)], [model.eval()(images)]) < 1e-8
+    assert worst(*gradients_of_both_forms(model.train(), images, fused_training.Kernels())) < 1e-8
+
+
+def test_a_gamma_that_was_added_later_gets_its_own_gradient(kernels):
+    norm, x = BatchNorm(8, Norm(0.9, 1e-3, False)), maps(2, 8, 5, 5)
+    norm.weight = torch.nn.Parameter(torch.rand(8))
+    parts, variables = [Pending(x, norm.to(DEVICE))], [norm.weight, norm.bias]
+    joins = kernels.join, finish_and_join
+    grads = (torch.autograd.grad((join(parts) + 1).square().sum(), variables) for join in joins)
+    assert worst(*grads) < 1e-5
 
 
 def test_the_fused_form_on_the_kernels(kernels):

@@ -32,7 +32,7 @@ if TYPE_CHECKING:
     from torchslim.weights.publishing import save, save_pretrained
     from torchslim.weights.restoring import restore
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"
 
 __all__ = [
     "CheckpointError",

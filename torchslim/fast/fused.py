@@ -98,7 +98,7 @@ class FusedConv(KernelLayer):
         return type(self.activation) in BOUNDS
 
     def make_operator(self, operators: Any) -> Any:
-        if operators.can_convolve(self.weight, self.groups):
+        if operators.can_convolve(self.weight, self.bias, self.window, self.groups):
             bounds = BOUNDS.get(type(self.activation), UNBOUNDED)
             return operators.Convolution(self.weight, self.bias, self.window, self.groups, bounds)
 

@@ -21,6 +21,7 @@ from torchslim.fast.rewriting import (
     Bounds,
     Pending,
     convolve_and_clamp,
+    ends_linearly,
     finish_and_join,
     folded,
     pool_then_pointwise,
@@ -87,11 +88,11 @@ def fuse(layer: nn.Module, kernels: Kernels) -> "_Fused":
         return _Plain(kernels, partial(kernels.pool, layer))
     if isinstance(layer, Branches):
         return _Siblings(kernels, list(layer))
-    if isinstance(layer, ScaledResidual):
+    if isinstance(layer, ScaledResidual) and ends_linearly(layer.parts()):
         return _Residual(kernels, layer)
-    if type(layer) is Bottleneck:
+    if type(layer) is Bottleneck and ends_linearly(layer):
         return _Bottleneck(kernels, layer)
-    if type(layer) is Skip and _is_linear(list(layer)[-1]):
+    if type(layer) is Skip and ends_linearly(layer):
         return _Skip(kernels, layer)
     if type(layer) is Chain:
         return _Sequence(kernels, [fuse(each, kernels) for each in layer])
@@ -242,7 +243,3 @@ class _Skip(_Fused):
 def _normalises(conv: Conv2d) -> bool:
     """Whether it has a batch norm that uses the batch's statistics."""
     return conv.BatchNorm is not None and conv.BatchNorm.training
-
-
-def _is_linear(layer: nn.Module) -> bool:
-    return isinstance(layer, Conv2d) and layer.activation is None

@@ -13,6 +13,7 @@ from torchslim.fast import cpu
 from torchslim.fast.fused import FusedConv, FusedPool, FusedSeparable, is_pointwise
 from torchslim.fast.imported import optimized_graph
 from torchslim.fast.rewriting import (
+    ends_linearly,
     new_map,
     numbered,
     pool_then_pointwise,
@@ -107,11 +108,11 @@ def rewrite(layer: nn.Module) -> nn.Module:
         return FusedConv.of(layer)
     if isinstance(layer, Dropout):
         return Chain([])
-    if isinstance(layer, ScaledResidual):
+    if isinstance(layer, ScaledResidual) and ends_linearly(layer.parts()):
         return _FusedResidual(layer)
-    if type(layer) is Bottleneck:
+    if type(layer) is Bottleneck and ends_linearly(layer):
         return _FusedBottleneck(layer)
-    if type(layer) is Skip:
+    if type(layer) is Skip and ends_linearly(layer):
         return _FusedSkip(_in_turn(layer))
     if type(layer) in (MaxPool, AvgPool):
         return FusedPool(layer)  # type: ignore[arg-type]
@@ -145,7 +146,9 @@ class _MergedBranches(Layer):
         super().__init__()
         rests: list[Any] = [rewrite(branch) for branch in branches]
         firsts: list[Any] = [next(iter(r)) if isinstance(r, Container) else None for r in rests]
-        merged = {n: first for n, first in enumerate(firsts) if is_pointwise(first)}
+        merged = {
+            n: first for n, first in enumerate(firsts) if is_pointwise(first) and first.activation
+        }
         if {type(first.activation) for first in merged.values()} not in _ALIKE:
             merged = {}
         self.shared = FusedConv.side_by_side([*merged.values()]) if merged else None
@@ -153,10 +156,8 @@ class _MergedBranches(Layer):
         for n in merged:
             del rests[n]._modules[next(iter(rests[n]._modules))]
         self.rests = nn.ModuleList(rests)
-        self._latest: tuple[Any, list[Shape]] = (
-            None,
-            [],
-        )  # An input's size, and the branches' shapes.
+        # An input's size, and the branches' shapes for it.
+        self._latest: tuple[Any, list[Shape]] = None, []
 
     def forward(self, x: Tensor, out: Tensor | None = None) -> Tensor:
         shared = self.shared(x).split_with_sizes(self.widths, 1) if self.shared else ()

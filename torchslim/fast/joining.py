@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchslim.fast.rewriting import UNBOUNDED, Pending, new_map, through_clamp
+from torchslim.fast.rewriting import UNBOUNDED, Pending, first_order, new_map, through_clamp
 
 # A device's kernels. `launch(part, out)` fills `out` with the output, and returns the batch's
 # statistics. `launch(part, out, (statistics, the output's gradient))` fills it with the input's
@@ -16,7 +16,9 @@ Launch = Callable[..., Tensor]
 
 def normalise_and_join(launch: Launch, parts: Sequence[Pending]) -> Tensor:
     """Finishes each map that has a norm, and joins all along the channels."""
-    parameters = [each for part in parts if part.norm for each in part.norm.parameters()]
+    parameters = [
+        each for part in parts if part.norm for each in (part.norm.weight, part.norm.bias)
+    ]
     maps = [*(part.map for part in parts), *(part.plus for part in parts)]
     return _NormaliseAndJoin.apply(launch, parts, *maps, *parameters)
 
@@ -40,6 +42,7 @@ class _NormaliseAndJoin(torch.autograd.Function):
         return joined
 
     @staticmethod
+    @first_order
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         (joined, *maps), of_maps, of_sums, of_parameters = ctx.saved_tensors, [], [], []
         outputs = maps if joined is None else joined.split(ctx.widths, 1)
@@ -53,5 +56,5 @@ class _NormaliseAndJoin(torch.autograd.Function):
                 continue
             of_maps.append(new_map(x, *x.shape[1:]))
             beta, gamma = ctx.launch(Pending(x, norm, bounds), of_maps[-1], (stats, incoming))
-            of_parameters += [gamma, beta] if norm.has_gamma else [beta]
+            of_parameters += gamma, beta
         return None, None, *of_maps, *of_sums, *of_parameters

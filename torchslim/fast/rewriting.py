@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from torchslim.errors import UsageError
 from torchslim.nets.alterations import alteration_of
 from torchslim.nets.containers import Chain
 from torchslim.nets.layers import AvgPool, BatchNorm, Conv2d, convolve
@@ -52,6 +53,23 @@ def convolve_and_clamp(
 ) -> Tensor:
     """Convolves, adds `plus` and clamps, by PyTorch's operators."""
     return Pending(convolve(x, weight, bias, window, groups), None, bounds, plus).finished()
+
+
+def first_order(backward: Callable[..., Any]) -> Callable[..., Any]:
+    """Makes a kernel's backward pass refuse `create_graph`, under which it would seem constant."""
+
+    def checked(ctx: Any, grad: Tensor) -> Any:
+        if torch.is_grad_enabled():
+            raise UsageError("The fast kernels have no second derivatives. Pass --strict_slim.")
+        return backward(ctx, grad)
+
+    return checked
+
+
+def ends_linearly(block: Iterable[nn.Module]) -> bool:
+    """Whether a block's last convolution has no activation, so that a sum can be fused into it."""
+    *_, last = block
+    return isinstance(last, Conv2d) and last.activation is None
 
 
 def through_clamp(grad: Tensor, y: Tensor, bounds: Bounds) -> Tensor:

@@ -13,7 +13,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from torchslim.fast.rewriting import UNBOUNDED, Bounds, new_map
+from torchslim.fast.rewriting import UNBOUNDED, Bounds, first_order, new_map
 from torchslim.fast.triton_maps import Tiling, clamp, load_tile, pixel_rows, store_tile
 from torchslim.nets import layers
 from torchslim.nets.window import Window
@@ -56,17 +56,22 @@ def pass_gradient(
 class _AddBias(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, bias: Tensor, plus: Tensor | None, bounds: Bounds) -> Tensor:
+        if plus is not None and plus.shape != x.shape:
+            raise RuntimeError("Maps of different sizes cannot be added.")
         y, rows = new_map(x, *x.shape[1:]), pixel_rows(x)
         added, t = rows if plus is None else pixel_rows(plus), Tiling(*rows.shape)
         maps = rows, rows.stride(0), added, added.stride(0)
         add_bias[t.tiles](*maps, bias, y, *bounds, *rows.shape, plus is not None, t.height, t.width)
-        ctx.save_for_backward(y)
+        ctx.save_for_backward(None if bounds == UNBOUNDED else y)
         ctx.bounds = bounds
         return y
 
     @staticmethod
+    @first_order
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         (y,), rows = ctx.saved_tensors, pixel_rows(grad)
+        if y is None:
+            return grad, rows.sum(0, dtype=torch.float32), grad, None
         passed, t = new_map(y, *y.shape[1:]), Tiling(*rows.shape)
         parts = y.new_empty(t.parts, y.shape[1], dtype=torch.float32)
         sizes = *rows.shape, t.parts, t.height // 2, t.width

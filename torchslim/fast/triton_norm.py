@@ -123,7 +123,7 @@ def _launch(part: Pending, out: Tensor, saved: tuple[Tensor, Tensor] | None = No
     other = pixel_rows(other)
     maps = x, x.stride(0), other, other.stride(0)
     affine = stats, norm.weight, norm.bias, *part.bounds
-    running = norm.running_mean, norm.running_var, float(norm.momentum), norm.eps
+    running = norm.running_mean, norm.running_var, float(norm.momentum or 0), norm.eps
     sizes = rows, channels, t.parts, backward
     partial_sums[t.blocks, t.parts](*maps, *affine, parts, *sizes, t.height // 2, t.width)
     total_sums[(triton.cdiv(channels, _CHANNELS_TOTALLED),)](

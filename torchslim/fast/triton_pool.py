@@ -13,7 +13,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from torchslim.fast.rewriting import new_map
+from torchslim.fast.rewriting import first_order, new_map
 from torchslim.fast.triton_maps import Tiling, pixel_rows
 from torchslim.nets.layers import MaxPool, Pool
 from torchslim.nets.window import Shape
@@ -106,6 +106,7 @@ class _Pool(torch.autograd.Function):
         return _launch(pool_forward, x, y, ctx.winners, ctx.geometry)
 
     @staticmethod
+    @first_order
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
         out = new_map(grad, *ctx.shape)
         return _launch(pool_backward, grad, out, ctx.winners, ctx.geometry), None

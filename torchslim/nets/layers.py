@@ -225,6 +225,12 @@ class Linear(Weighted, nn.Linear):
 class Pool(Layer):
     def __init__(self, window: Window) -> None:
         super().__init__()
+        if (
+            window.padding != VALID
+            and window.stride == 1
+            and any(n % 2 == 0 for n in window.kernel)
+        ):
+            raise ValueError("PyTorch's pools cannot pad one side more than the other at stride 1.")
         self.window = window
 
     def geometry(self, x: Tensor) -> dict[str, Any]:

@@ -26,7 +26,7 @@ class SlotOptimizer(torch.optim.Optimizer):
 
     scalars: tuple[str, ...] = ()
     """Entries of a group that TensorFlow saves as variables of their own."""
-    is_elementwise = True
+    updates_in_pieces = True
     """Whether `update` changes only the values it is given, so that it can take them in pieces."""
 
     def initial_slots(self, group: Group) -> dict[str, float]:
@@ -55,7 +55,7 @@ class SlotOptimizer(torch.optim.Optimizer):
                 states = [self.slots_of(weight, group) for weight in weights]
                 slots = ([state[name] for state in states] for name in self.initial_slots(group))
                 tensors = [weights, [weight.grad.to_dense() for weight in weights], *slots]
-                in_pieces = self.is_elementwise and all(weight.is_cpu for weight in weights)
+                in_pieces = self.updates_in_pieces and all(weight.is_cpu for weight in weights)
                 for piece in _pieces(tensors) if in_pieces else [tensors]:
                     self.update(group, *piece)
         return loss
@@ -159,7 +159,7 @@ class Adam(SlotOptimizer):
     """`tf.train.AdamOptimizer`. Unlike PyTorch's, it adds epsilon before the bias correction."""
 
     scalars = "beta1_power", "beta2_power"
-    is_elementwise = False
+    updates_in_pieces = False  # Each update advances the powers.
 
     def __init__(
         self,

@@ -24,7 +24,14 @@ def serves(x: Tensor) -> bool:
         is_plain = (
             is_plain and torch.get_autocast_dtype("cpu") == torch.bfloat16 and _leads_in_bf16()
         )
-    return is_plain and x.ndim == 4 and x.numel() > 0 and is_available()
+    return is_plain and x.ndim == 4 and x.numel() > 0 and _is_addressable(x) and is_available()
+
+
+def _is_addressable(x: Tensor) -> bool:
+    try:
+        return x.data_ptr() % x.itemsize == 0
+    except RuntimeError:  # Under `vmap` it has no address.
+        return False
 
 
 @functools.cache
@@ -33,8 +40,8 @@ def is_available() -> bool:
     if torch.backends.cpu.get_cpu_capability() not in ("AVX2", "AVX512"):
         return False
     try:
-        return not importlib.import_module(f"{__name__}.launch").IS_DISABLED
-    except (ImportError, AttributeError, OSError) as error:
+        return importlib.import_module(f"{__name__}.launch").works()
+    except Exception as error:  # A compiler raises anything.
         log.warning("Running without the fast CPU kernels: %s", error)
         return False
 

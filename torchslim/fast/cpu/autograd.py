@@ -11,7 +11,13 @@ from torchslim.fast.cpu import channelwise, direct, serves, winograd
 from torchslim.fast.cpu.geometry import MOST_TAPS, Geometry
 from torchslim.fast.cpu.launch import Layout, as_pixels, layout_of
 from torchslim.fast.cpu.operators import Convolution, Pool, can_convolve, is_thin, padded
-from torchslim.fast.rewriting import UNBOUNDED, Bounds, convolve_and_clamp, through_clamp
+from torchslim.fast.rewriting import (
+    UNBOUNDED,
+    Bounds,
+    convolve_and_clamp,
+    first_order,
+    through_clamp,
+)
 from torchslim.nets import layers
 from torchslim.nets.window import VALID, Window
 
@@ -27,7 +33,9 @@ def convolve(
 ) -> Tensor:
     """Gives what `convolve_and_clamp` does."""
     is_dense_layer = x.shape[2:] == window.kernel  # Packing its weight would take longer than it.
-    is_known = can_convolve(weight, groups) and (plus is None or (groups == 1 and serves(plus)))
+    is_known = can_convolve(weight, bias, window, groups) and (
+        plus is None or (groups == 1 and serves(plus))
+    )
     if is_dense_layer or not (serves(x) and is_known):
         return convolve_and_clamp(x, weight, bias, window, groups, plus, bounds)
     if is_thin(weight, window, groups):
@@ -74,6 +82,7 @@ class _Convolve(torch.autograd.Function):
         return y
 
     @staticmethod
+    @first_order
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         (x, weight, y), g = ctx.saved_tensors, ctx.geometry
         grad = as_pixels(through_clamp(grad, y, ctx.bounds))
@@ -122,6 +131,7 @@ class _Pool(torch.autograd.Function):
         return y
 
     @staticmethod
+    @first_order
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
         (x, y), operator = ctx.saved_tensors, ctx.operator
         g = operator.geometry(layout_of(x))

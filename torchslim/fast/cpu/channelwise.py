@@ -36,7 +36,7 @@ _BLOCK = 64  # Pixels.
 
 def packed(weight: Tensor) -> Tensor:
     """A depthwise kernel as a row of channels for each tap."""
-    return weight.flatten(1).T.contiguous()
+    return weight.flatten(1).T.clone(memory_format=torch.contiguous_format)
 
 
 class Job(NamedTuple):
@@ -50,7 +50,7 @@ class Job(NamedTuple):
     high: float
 
 
-def bound(job: Job) -> Callable[..., None]:
+def planned(job: Job) -> Callable[..., None]:
     """Makes `run(x, y, None)`."""
     return bind(_slide, torch.get_num_threads(), job)
 

@@ -75,7 +75,7 @@ def job_of(
     return Job(*tensors, x, y, plus_pitch, g, *bounds, block // ROWS * ROWS)
 
 
-def bound(job: Job, paired: bool = False) -> Callable[..., None]:
+def planned(job: Job, paired: bool = False) -> Callable[..., None]:
     """Makes `run(x, y, plus)`. With `paired`, `x` and the weight are from `in_pairs`."""
     parts, y = torch.get_num_threads(), job.y
     groups = column_groups(y.images * y.height * y.width, y.channels, parts, 16)

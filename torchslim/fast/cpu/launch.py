@@ -24,12 +24,11 @@ from numba.core import event
 from numba.core.registry import cpu_target
 from torch import Tensor
 
-from torchslim.fast.cpu.simd import LANES
+from torchslim.fast.cpu.simd import LANES, copy, jit
 
 log = logging.getLogger(__name__)
 
 Address = int  # A tensor or None, as the kernel gets it.
-IS_DISABLED = bool(numba.config.DISABLE_JIT)
 
 _LIBRARY = {"win32": "torch_cpu.dll", "darwin": "libtorch_cpu.dylib"}.get(
     sys.platform, "libtorch_cpu.so"
@@ -112,6 +111,20 @@ def bind(kernel: Callable[..., None], parts: int, *last: Any) -> Callable[..., N
 
 def launch(kernel: Callable[..., None], parts: int, *arguments: Any) -> None:
     bind(kernel, parts, *arguments)()
+
+
+def works() -> bool:
+    """Runs one small kernel, which shows whether these releases of Numba and PyTorch suit it."""
+    if numba.config.DISABLE_JIT:
+        return False
+    source, target = torch.eye(2, LANES + 3, dtype=torch.float32, device="cpu")
+    launch(_copy, 1, source, target, len(source))
+    return torch.equal(source, target)
+
+
+@jit
+def _copy(part: int, parts: int, source: Address, target: Address, count: int) -> None:
+    copy(source, target, count)
 
 
 def _numbers(values: tuple) -> list[int | float]:

@@ -1,6 +1,7 @@
 """Convolutions and pools of tensors. It checks them, and chooses a kernel for each shape."""
 
 import itertools
+import threading
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
@@ -21,12 +22,13 @@ _THIN = 4  # Channels.
 _MOST_SHAPES = 64  # For which an operator keeps its plan.
 
 
-def can_convolve(weight: Tensor, groups: int) -> bool:
+def can_convolve(weight: Tensor, bias: Tensor | None, window: Window, groups: int) -> bool:
     """Whether there is a kernel for it: it is dense, or depthwise with one output a channel."""
     outputs, inputs, rows, columns = weight.shape
     is_known = groups == 1 or (groups == outputs and inputs == 1)
     is_plain = weight.is_cpu and weight.dtype == torch.float32
-    return is_known and is_plain and outputs * inputs > 0 and rows * columns <= MOST_TAPS
+    fits = (rows, columns) == window.kernel and (bias is None or bias.shape == (outputs,))
+    return is_known and is_plain and fits and outputs * inputs > 0 and rows * columns <= MOST_TAPS
 
 
 def is_thin(weight: Tensor, window: Window, groups: int) -> bool:
@@ -54,6 +56,7 @@ class Operator:
     def __init__(self, window: Window, bounds: Bounds) -> None:
         self.window, self.bounds = window, bounds
         self._plans: dict[Any, tuple[Any, Any, Run]] = {}
+        self._planning = threading.Lock()
 
     def __call__(self, x: Tensor, plus: Tensor | None = None, out: Tensor | None = None) -> Tensor:
         """Adds `plus` before the clamp. `out` may be some channels of a wider map."""
@@ -62,7 +65,10 @@ class Operator:
         if plus is not None or out is not None:
             plus = None if plus is None else as_pixels(plus)
             key = key, _form(plus), _form(out)
-        shape, strides, run = self._plans.get(key) or self._new_plan(key, x, plus, out)
+        if (plan := self._plans.get(key)) is None:
+            with self._planning:  # Or each stream would pack the weight for itself.
+                plan = self._plans.get(key) or self._new_plan(key, x, plus, out)
+        shape, strides, run = plan
         y = x.new_empty_strided(shape, strides) if out is None else out
         run(x, y, plus)
         return y
@@ -109,7 +115,7 @@ class Pool(Operator):
         self.kind = channelwise.MAXIMUM if is_maximum else channelwise.AVERAGE
 
     def plan(self, x: Layout, y: Layout, plus_pitch: int) -> Run:
-        return channelwise.bound(
+        return channelwise.planned(
             channelwise.Job(self.kind, 0, 0, x, y, self.geometry(x), *self.bounds)
         )
 
@@ -131,7 +137,8 @@ class Convolution(Operator):
             self.pads_for, window = window, replace(window, padding=VALID)
         super().__init__(window, bounds)
         self.weight, self.groups = weight.detach(), groups
-        self.bias: Any = None if bias is None else bias.detach().float().contiguous()
+        # Plans keep its address, and a module's own memory moves when it is shared with a process.
+        self.bias: Any = None if bias is None else bias.detach().to(torch.float32, copy=True)
         self._packed: dict[Any, Any] = {}
 
     def output_channels(self, inputs: int) -> int:
@@ -142,15 +149,15 @@ class Convolution(Operator):
     def plan(self, x: Layout, y: Layout, plus_pitch: int) -> Run:
         g = self.geometry(x)
         if self.groups > 1:
-            return channelwise.bound(self.depthwise_job(x, y))
+            return channelwise.planned(self.depthwise_job(x, y))
         rounds = torch.is_autocast_enabled("cpu") and x.channels % 2 == 0
         # For a kernel of one line, bf16 saves as much as Winograd would.
         may_transform = not plus_pitch and (g.rows == g.columns or not rounds)
         if may_transform and winograd.pays(x, y.channels, g, self.training):
-            return winograd.bound(self._packed_by(winograd), self.bias, x, y, g, self.bounds)
+            return winograd.planned(self._packed_by(winograd), self.bias, x, y, g, self.bounds)
         if rounds:
             return self._plan_in_bf16(x, y, plus_pitch)
-        return direct.bound(self.direct_job(x, y, plus_pitch))
+        return direct.planned(self.direct_job(x, y, plus_pitch))
 
     def _plan_in_bf16(self, x: Layout, y: Layout, plus_pitch: int) -> Run:
         """Only the factors are rounded. Sums and maps stay in float32."""
@@ -158,7 +165,7 @@ class Convolution(Operator):
             self._packed["pairs"] = direct.packed(direct.in_pairs(self.weight), self.flipped)
         x, g = channels_last_layout(x.images, x.channels // 2, x.height, x.width), self.geometry(x)
         job = direct.job_of(self._packed["pairs"], self.bias, x, y, plus_pitch, g, self.bounds)
-        run = direct.bound(job, paired=True)
+        run = direct.planned(job, paired=True)
         return lambda x, y, plus: run(direct.in_pairs(x), y, plus)
 
     def direct_job(self, x: Layout, y: Layout, plus_pitch: int = 0) -> direct.Job:
@@ -193,7 +200,7 @@ class Separable(Operator):
 
     def plan(self, x: Layout, y: Layout, plus_pitch: int) -> Run:
         (*first, middle, last), (*_, wide, filtered, _) = self.convs, self._layouts(x)
-        return separable.bound(
+        return separable.planned(
             first[0].direct_job(x, wide) if first else None,
             middle.depthwise_job(wide, filtered),
             last.direct_job(filtered, y, plus_pitch),

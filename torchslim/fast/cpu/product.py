@@ -213,6 +213,28 @@ def multiply_transposed(
         )
 
 
+def mixed_rows(small: Tensor, wide: Tensor) -> Tensor:
+    """`small @ wide` for contiguous matrices, in full float32 whatever PyTorch is set to."""
+    (rows, depth), columns = small.shape, wide.shape[1]
+    assert (
+        rows <= _MOST_ROWS and depth == len(wide) and small.is_contiguous() and wide.is_contiguous()
+    )
+    result = wide.new_empty(rows, columns)
+    launch(_mix_rows, torch.get_num_threads(), small, wide, result, rows, depth, columns)
+    return result
+
+
+@jit
+def _mix_rows(
+    part: int, parts: int, a: Address, b: Address, c: Address, rows: int, depth: int, columns: int
+) -> None:
+    starts, (first, last) = table(_MOST_ROWS), share(columns, PANEL, part, parts)
+    for row in range(rows):
+        starts[row] = a + row * depth
+    result = Result(c, columns, 0, 0, -math.inf, math.inf)
+    multiply(Left(starts, 0, rows, 1, depth, 1), Right(b, columns, 0), result, first, last)
+
+
 @inline
 def pitch_for(count: int) -> int:
     """An odd number of lines, so that rows do not all compete for one set of the cache."""

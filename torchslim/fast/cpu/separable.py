@@ -16,7 +16,7 @@ from torchslim.fast.cpu.simd import copy, inline, jit
 _CACHED = 96_000  # Floats of the two inner maps.
 
 
-def bound(
+def planned(
     first: direct.Job | None, middle: channelwise.Job, last: direct.Job
 ) -> Callable[..., None]:
     """Makes `run(x, y, plus)`. `y` must not be `x`."""
@@ -58,11 +58,8 @@ def _run_bands(
     x, y, g = middle.x, middle.y, middle.g
     wide, narrow = room + part * (before + after), room + part * (before + after) + before
     start, stop = share(y.images * y.height, 1, part, parts)
-    held, made, length = (
-        0,
-        0,
-        x.width * x.channels,
-    )  # The lines that `wide` holds, and their floats.
+    held = made = 0  # The lines that `wide` holds run from one to the other.
+    length = x.width * x.channels
     for line in range(start, stop, band):
         end, inner = min(line + band, stop), source
         if expands:

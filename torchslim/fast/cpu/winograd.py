@@ -22,6 +22,7 @@ from torchslim.fast.cpu.product import (
     Result,
     Right,
     column_groups,
+    mixed_rows,
     multiply,
     multiply_transposed,
     pack,
@@ -57,15 +58,14 @@ def pays(x: Layout, outputs: int, g: Geometry, training: bool = False) -> bool:
 
 
 @functools.cache
-def _spread(rows: int, columns: int) -> Tensor:
+def _kernel_transform(rows: int, columns: int) -> Tensor:
     """The transform of a kernel, from its taps to its points."""
     return torch.from_numpy(np.kron(tiles.matrices(rows)[1], tiles.matrices(columns)[1])).float()
 
 
 def packed(weight: Tensor, flipped: bool = False) -> Tensor:
     taps = pack(weight.permute(2, 3, 1, 0).flatten(0, 1)[:, None], flipped)
-    with torch.autocast("cpu", enabled=False):
-        return _spread(*weight.shape[2:]) @ taps
+    return mixed_rows(_kernel_transform(*weight.shape[2:]), taps)
 
 
 def _cut(
@@ -104,7 +104,7 @@ def _narrowed(y: Layout, channels: int) -> Layout:
     return Layout(y.images, channels, y.height, y.width, y.image_step, y.row_step, y.pitch)
 
 
-def bound(
+def planned(
     weight: Tensor, bias: Tensor | None, x: Layout, y: Layout, g: Geometry, bounds: Bounds
 ) -> Callable[..., None]:
     """Makes `run(x, y, None)` for a weight from `packed`."""
@@ -174,18 +174,21 @@ def _convolve(
 
 def gradient_of_weight(x: Tensor, grad: Tensor, g: Geometry) -> Tensor:
     """Both maps are from `as_pixels`."""
-    cut, spread = _cut(layout_of(x), layout_of(grad), g, tiles.GRADIENT), _spread(g.rows, g.columns)
+    cut, transform = (
+        _cut(layout_of(x), layout_of(grad), g, tiles.GRADIENT),
+        _kernel_transform(g.rows, g.columns),
+    )
     (_, down, across, *_), inputs, outputs = cut, x.shape[1], grad.shape[1]
     groups, copies = row_groups(
         len(x) * down.tiles * across.tiles, outputs, torch.get_num_threads()
     )
     size = _room(inputs, down, across) + _room(outputs, down, across)
     totals, room = (
-        x.new_empty(copies, len(spread), outputs * inputs),
+        x.new_empty(copies, len(transform), outputs * inputs),
         scratch(groups * copies * size),
     )
     launch(_sum_products, groups * copies, x, grad, room, totals, *cut, groups, size)
-    taps = spread.T.repeat(1, copies) @ totals.flatten(0, 1)
+    taps = mixed_rows(transform.T.repeat(1, copies), totals.flatten(0, 1))
     return taps.view(g.rows, g.columns, outputs, inputs).permute(2, 3, 0, 1)
 
 
