@@ -128,8 +128,8 @@ def convolve(
         locate(windows, source, job.x, job.g, pixel, count, job.padding)
         added = plus + pixel * job.plus_pitch if plus else 0
         multiply(
-            Left(windows, 0, count, job.g.rows * job.g.columns, job.x.channels, 1),
-            Right(job.weight, 0, job.bias),
+            Left(windows, 0, count, job.g.rows * job.g.columns, job.x.channels, None),
+            Right(job.weight, None, job.bias),
             Result(target + pixel * pitch, pitch, added, job.plus_pitch, job.low, job.high),
             columns[0],
             columns[1],

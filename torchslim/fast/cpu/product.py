@@ -18,6 +18,7 @@ from torchslim.fast.cpu.simd import (
     clamp,
     copy,
     floats,
+    given_or,
     inline,
     jit,
     load,
@@ -45,12 +46,12 @@ class Left(NamedTuple):
     rows: int
     taps: int
     depth: int
-    step: int  # From one float of a run to the next.
+    step: int | None  # From one float of a run to the next, or None if they are side by side.
 
 
 class Right(NamedTuple):
     start: Address
-    pitch: int  # From row to row, or 0 for a matrix from `pack`.
+    pitch: int | None  # From row to row, or None for a matrix from `pack`.
     bias: Address
 
 
@@ -129,7 +130,9 @@ def _multiply_panel(
     a: Left, b: Right, c: Result, column: int, count: int, zero: Vector, paired: bool | None
 ) -> None:
     width, last, length = width_of(zero), a.rows - 1, a.taps * a.depth
-    panel, pitch = (b.start + column, b.pitch) if b.pitch else (b.start + column * length, width)
+    # As constants these need no registers, of which the innermost loop has none to spare.
+    step, pitch, is_packed = given_or(a.step, 1), given_or(b.pitch, width), not given_or(b.pitch, 0)
+    panel = b.start + (column * length if is_packed else column)
     pieces = (length + _LONGEST - 1) // _LONGEST
     for piece in range(pieces):
         first, stop = share(length, 1, piece, pieces)
@@ -138,7 +141,7 @@ def _multiply_panel(
         low, high = (c.low, c.high) if stop == length else (-math.inf, math.inf)
         result = Result(c.start, c.pitch, plus, plus_pitch, low, high)
         # While the first tiles use this piece of a packed matrix, the next one arrives.
-        ahead, onward = panel + stop * pitch, 0 if b.pitch else _LINE
+        ahead = panel + stop * pitch
         end, start = ahead + (stop - first) * (PANEL - _LINE), divmod(first, a.depth)
         for row in range(0, a.rows, ROWS):
             s0 = s1 = s2 = s3 = s4 = s5 = bias
@@ -150,7 +153,7 @@ def _multiply_panel(
                 a0, a1 = _run(a, row, tap), _run(a, min(row + 1, last), tap)
                 a2, a3 = _run(a, min(row + 2, last), tap), _run(a, min(row + 3, last), tap)
                 a4, a5 = _run(a, min(row + 4, last), tap), _run(a, min(row + 5, last), tap)
-                steps, k = min(a.depth - k, stop - done), k * a.step
+                steps, k = min(a.depth - k, stop - done), k * step
                 for _ in range(steps):
                     w = load(weights, zero, width)
                     s0 = multiply_add(s0, a0[k], w, paired)
@@ -159,8 +162,9 @@ def _multiply_panel(
                     s3 = multiply_add(s3, a3[k], w, paired)
                     s4 = multiply_add(s4, a4[k], w, paired)
                     s5 = multiply_add(s5, a5[k], w, paired)
-                    prefetch(ahead)
-                    k, weights, ahead = k + a.step, weights + pitch, ahead + onward
+                    if is_packed:
+                        prefetch(ahead)
+                    k, weights, ahead = k + step, weights + pitch, ahead + _LINE
                 tap, k, done = tap + 1, 0, done + steps
             _finish(result, row, last, column, count, s0)
             _finish(result, row + 1, last, column, count, s1)
@@ -232,7 +236,7 @@ def _mix_rows(
     for row in range(rows):
         starts[row] = a + row * depth
     result = Result(c, columns, 0, 0, -math.inf, math.inf)
-    multiply(Left(starts, 0, rows, 1, depth, 1), Right(b, columns, 0), result, first, last)
+    multiply(Left(starts, 0, rows, 1, depth, None), Right(b, columns, 0), result, first, last)
 
 
 @inline

@@ -192,6 +192,14 @@ def table(_: Any, length: Any) -> Any:
 
 
 @intrinsic
+def given_or(_: Any, value: Any, default: Any) -> Any:
+    """`default if value is None else value`, for integers. The compiler makes the choice."""
+    is_absent = value == types.none
+    signature = types.int64(value if is_absent else types.int64, types.int64)
+    return signature, lambda *given: given[3][int(is_absent)]
+
+
+@intrinsic
 def width_of(_: Any, vector: Any) -> Any:
     return types.int64(vector), lambda *_: ir.IntType(64)(vector.width)
 

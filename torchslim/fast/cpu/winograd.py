@@ -153,8 +153,8 @@ def _convolve(
         to_points(source, x, down, across, first + start, first + stop, inputs)
         for point in range(down.points * across.points):
             multiply(
-                Left(rows, point * inputs.step, stop - start, 1, x.channels, 1),
-                Right(weight + point * matrix, 0, 0),
+                Left(rows, point * inputs.step, stop - start, 1, x.channels, None),
+                Right(weight + point * matrix, None, 0),
                 Result(
                     outputs.start + point * outputs.step - left,
                     outputs.pitch,
