@@ -11,10 +11,7 @@ install() {
     local stamp="$venv/installed$1"
     if [ ! -x "$venv/bin/python" ]; then
         local python=${PYTHON:-python$(cat "$root/.python-version")}
-        if ! command -v "$python" >/dev/null; then
-            echo "There is no $python. Install it, or name another interpreter in PYTHON." >&2
-            return 1
-        fi
+        [ -n "${PYTHON:-}" ] || command -v "$python" >/dev/null || python=python3
         "$python" -m venv "$venv"
         echo '*' >"$venv/.gitignore"
     fi
