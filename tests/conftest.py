@@ -30,26 +30,29 @@ def pytest_addoption(parser):
     parser.addoption("--whole-zoo", action="store_true", help="export every net in every format")
 
 
-HAS_TENSORFLOW = importlib.util.find_spec("tensorflow") is not None
+# Those that have no wheels for the newest Python, and are not installed.
+MISSING = [name for name in ("tensorflow", "onnxruntime") if importlib.util.find_spec(name) is None]
 
 
 @pytest.hookimpl(wrapper=True)
 def pytest_make_collect_report(collector):
-    """On a Python with no TensorFlow, skips the files that import it."""
+    """Skips the files that import a missing package."""
     report = yield
-    if report.failed and not HAS_TENSORFLOW and "named 'tensorflow'" in report.longreprtext:
-        report.outcome, report.longrepr = "skipped", (str(collector.path), 1, "needs TensorFlow")
+    for name in MISSING:
+        if report.failed and f"named '{name}'" in report.longreprtext:
+            report.outcome, report.longrepr = "skipped", (str(collector.path), 1, f"needs {name}")
     return report
 
 
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_call():
-    """There it also skips the tests in which a command asks for TensorFlow."""
+    """Skips the tests in which a command asks for one."""
     try:
         return (yield)
     except (torchslim.TorchslimError, AssertionError) as error:
-        if not HAS_TENSORFLOW and "needs tensorflow" in str(error):
-            pytest.skip("needs TensorFlow")
+        for name in MISSING:
+            if f"needs {name}" in str(error):
+                pytest.skip(f"needs {name}")
         raise
 
 

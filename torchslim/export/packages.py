@@ -23,6 +23,8 @@ def require(job: str) -> None:
     extra, modules = _NEEDS[job]
     cure = f"Install with:\n  {install_command(extra, modules)}"
     if missing := [name for name in modules if importlib.util.find_spec(name) is None]:
+        if sys.version_info >= (3, 15):
+            cure += "\nIf pip finds no build for this Python, use Python 3.14."
         raise TorchslimError(f"{job} needs {', '.join(missing)}. {cure}")
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
     try:
