@@ -44,7 +44,8 @@ class _NormaliseAndJoin(torch.autograd.Function):
     @staticmethod
     @first_order
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        (joined, *maps), of_maps, of_sums, of_parameters = ctx.saved_tensors, [], [], []
+        (joined, *maps), of_maps, of_sums = ctx.saved_tensors, [], []
+        of_parameters: list[Tensor] = []
         outputs = maps if joined is None else joined.split(ctx.widths, 1)
         columns = maps, outputs, ctx.recipes, grad.split(ctx.widths, 1)
         for x, y, (norm, bounds, adds, stats), incoming in zip(*columns, strict=True):

@@ -129,7 +129,7 @@ def load_masked(_: Any, address: Any, count: Any) -> Any:
     """`load` for one register, with no branch. It is the faster in a loop that keeps `count`."""
 
     def emit(_: Any, builder: Any, __: Any, given: Any) -> Any:
-        ((pointer, mask),) = _places(builder, *given, 1, False)
+        ((pointer, mask),) = _places(builder, given[0], given[1], 1, False)
         return cgutils.pack_array(builder, [_masked_load(builder, pointer, mask)])
 
     return _VectorType(LANES)(types.int64, types.int64), emit
