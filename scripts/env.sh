@@ -17,7 +17,7 @@ install() {
     fi
     if ! cmp -s "$root/pyproject.toml" "$stamp"; then
         echo "Installing torchslim$1 into $venv" >&2
-        "$venv/bin/python" -m pip install --quiet --editable "$root$1"
+        "$venv/bin/python" -m pip install --quiet --no-compile --editable "$root$1"
         cp "$root/pyproject.toml" "$stamp"
     fi
     export PATH="$venv/bin:$PATH"

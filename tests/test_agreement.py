@@ -169,7 +169,7 @@ def test_slims_documented_command_gives_a_checkpoint_that_tf_slim_restores(
         *("train", "--train_dir=run", f"--dataset_dir={records}", "--dataset_name=colours"),
         *("--dataset_split_name=train", f"--model_name={name}", "--checkpoint_path=release.ckpt"),
         *(f"--checkpoint_exclude_scopes={heads}", f"--trainable_scopes={heads}"),
-        *("--max_number_of_steps=2", "--batch_size=2", "--eval_every_n_steps=0"),
+        *("--max_number_of_steps=2", "--batch_size=2", "--eval_every_n_steps=0", "--flip"),
     )
     model = torchslim.load("run")
     image = torchslim.data.open_dataset(records, transform=model.transform)[0][0][None]

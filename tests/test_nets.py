@@ -96,8 +96,9 @@ def check_training(model, section):
 @pytest.mark.parametrize("name", torchslim.list_models())
 def test_matches_slim(name, request):
     """Recognised from its variables alone; round trip; inference, plain and optimised; training."""
-    larger_twins = "nasnet_large", "edgetpu_075", "_152", "_200", "vgg_19"  # Of nets that do run.
-    if name.endswith(larger_twins) and not request.config.getoption("whole_zoo"):
+    # Each of these differs only in its depth or width from a net that does run.
+    twins = "nasnet_large", "edgetpu_075", "_101", "_152", "_200", "vgg_19", "vgg_a"
+    if name.endswith(twins) and not request.config.getoption("whole_zoo"):
         pytest.skip("needs --whole-zoo")
     expected, arrays = golden(name), golden_arrays(name) | {"global_step": np.int64(12)}
     renamed = {

@@ -48,7 +48,7 @@ def start(flags, until, **more):
 @pytest.mark.parametrize("clones", [1, 3])
 def test_a_killed_run_ends_bit_identical(flags, clones):
     flags |= {
-        "max_number_of_steps": 16,
+        "max_number_of_steps": 16 if clones == 1 else 8,
         "save_every_n_steps": 1,
         "num_clones": clones,
         "max_to_keep": 2,

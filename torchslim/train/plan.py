@@ -99,7 +99,8 @@ def _announce(plan: Plan, wanted: int, duration: str) -> None:
     if plan.all_layers:
         more = wanted if plan.epochs < wanted else math.ceil(2 * plan.epochs)
         log.info(
-            f"Recipe: fit the head, then train all layers for {plan.epochs:.3g} epochs"
+            f"Recipe: fit the head, then train all layers for {plan.epochs:.3g} "
+            f"{'epoch' if plan.epochs == 1 else 'epochs'}"
             f"{duration and f' ({duration})'}, and keep the better. --num_epochs={more} asks for "
             "more, and --num_epochs=0 stops at the head"
         )

@@ -52,7 +52,7 @@ def number_in_environment(name: str, default: float) -> float:
 def entry_at(address: str) -> Entry | None:
     """What is at an address, if anything is."""
     with suppress(FileNotFoundError):
-        return _entry(_call("read", address, lambda fs, path: fs.info(path)))
+        return _call("read", address, lambda fs, path: _entry(fs, fs.info(path)))
     return None
 
 
@@ -65,7 +65,7 @@ def entries_in(address: str) -> dict[str, Entry]:
         for info in sorted(fs.ls(path, detail=True), key=lambda each: each["type"] == "directory"):
             parent, _, name = info["name"].rstrip("/").rpartition("/")
             if parent.strip("/") == path.strip("/") and name == Path(name).name not in ("", ".."):
-                entries[name] = _entry(info)
+                entries[name] = _entry(fs, info)
         return entries
 
     with suppress(FileNotFoundError):
@@ -102,7 +102,7 @@ def upload(source: Path, address: str) -> Entry:
             fs.pipe_file(path, source.read_bytes())
         else:
             fs.put_file(str(source), path)
-        return _entry(fs.info(path))
+        return _entry(fs, fs.info(path))
 
     try:
         return _call("write", address, put)
@@ -159,9 +159,12 @@ class Stream(io.BufferedIOBase):
         self._block, self._block_start = kept + _call("read", self._address, get), start
 
 
-def _entry(info: dict[str, Any]) -> Entry:
-    stamps = (info.get(key) for key in ("LastModified", "mtime", "updated", "created"))
-    stamp = next(filter(None, stamps), 0)
+def _entry(fs: Any, info: dict[str, Any]) -> Entry:
+    # Not `created`, which some stores keep when a file is overwritten.
+    stamp = next(filter(None, (info.get(key) for key in ("LastModified", "mtime", "updated"))), 0)
+    if not stamp and info["type"] != "directory":
+        with suppress(NotImplementedError, FileNotFoundError):
+            stamp = fs.modified(info["name"])
     stamp = stamp.timestamp() if isinstance(stamp, datetime) else stamp
     seconds = stamp if isinstance(stamp, int | float) else 0
     tags = (info.get(key) for key in ("generation", "ETag", "etag"))
