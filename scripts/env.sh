@@ -6,6 +6,8 @@ if [ -n "${PYTHON:-}" ]; then
     venv+=-$("$PYTHON" -c 'import sysconfig; print(sysconfig.get_python_version())')
 fi
 venv=${VENV:-$venv}
+# pip compiles no bytecode here, which saves a minute. So Python must keep what it compiles itself.
+unset PYTHONDONTWRITEBYTECODE
 
 install() {
     local stamp="$venv/installed$1"
