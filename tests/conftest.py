@@ -1,4 +1,5 @@
 import functools
+import gc
 import http.server
 import importlib.util
 import os
@@ -24,6 +25,13 @@ if not torch.cuda.is_available():
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
     os.environ["OMP_NUM_THREADS"] = "1"
+
+
+gc.set_threshold(100_000)  # As the commands do. Sweeping torch's and TensorFlow's objects is slow.
+
+
+def pytest_collection_finish():
+    gc.freeze()
 
 
 def pytest_addoption(parser):

@@ -5,6 +5,7 @@ Each state entry is named as TensorFlow names the slot: `<variable>/RMSProp_1` i
 step then reads nothing from the host.
 """
 
+import inspect
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -28,6 +29,11 @@ class SlotOptimizer(torch.optim.Optimizer):
     """Entries of a group that TensorFlow saves as variables of their own."""
     updates_in_pieces = True
     """Whether `update` changes only the values it is given, so that it can take them in pieces."""
+
+    def add_param_group(self, param_group: Group) -> None:
+        """Adds a group of parameters."""
+        # The method's wrapper imports all of `torch.compile`, which takes as long as torch itself.
+        inspect.unwrap(torch.optim.Optimizer.add_param_group)(self, param_group)
 
     def initial_slots(self, group: Group) -> dict[str, float]:
         """Each slot's name and starting value."""

@@ -4,6 +4,7 @@ import logging
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from logging.handlers import BufferingHandler
 from typing import Any
 
@@ -119,30 +120,21 @@ def load_weights(
     """`load`, from a file that is open."""
     source = source.choosing(weights)
 
-    def zoo_net() -> Net:
+    def zoo_net(options: dict[str, Any]) -> Net:
         config = infer_config(source, model_name, scope, preprocessing, options)
         return build_net(source, config, exclude)
 
-    about_the_zoo = {"model_name": model_name, "scope": scope, "exclude": exclude, **options}
+    def by_its_graph(options: dict[str, Any]) -> Net | ImportedNet | None:
+        asked = {"model_name": model_name, "scope": scope, "exclude": exclude, **options}
+        build = partial(zoo_net, options)
+        return _by_its_graph(source, inputs, outputs, preprocessing, asked, build)
+
     if (count := options.get("num_classes")) and (source.graph_file or is_imported(source)):
-        others = {name: value for name, value in options.items() if name != "num_classes"}
         with showing_notices(False):
-            as_it_is = load_weights(
-                source,
-                model_name,
-                weights,
-                preprocessing,
-                scope,
-                exclude,
-                inputs,
-                outputs,
-                **others,
-            )
+            as_it_is = by_its_graph({k: v for k, v in options.items() if k != "num_classes"})
         if isinstance(as_it_is, ImportedNet):
             return _with_classes(as_it_is, count)
-    return (
-        _by_its_graph(source, inputs, outputs, preprocessing, about_the_zoo, zoo_net) or zoo_net()
-    )
+    return by_its_graph(options) or zoo_net(options)
 
 
 def _with_classes(model: ImportedNet, count: int) -> ImportedNet:
