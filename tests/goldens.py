@@ -14,6 +14,7 @@ from torchslim.weights.naming import variables_of
 
 # At full scale, NASNet's and MobileNetEdgeTPU's logits pass 1e4 and hide errors in late layers.
 HALVED = re.compile(r"/separable_\w+/pointwise_weights$|^MobilenetEdgeTPU/\w+/project/weights$")
+_GENERATOR = np.random.RandomState()  # Making one takes far longer than seeding it.
 
 
 def golden(name):
@@ -23,8 +24,8 @@ def golden(name):
 
 
 def uniform(name, shape, seed=1):
-    generator = np.random.RandomState(zlib.crc32(f"{seed}:{name}".encode()))
-    return np.asarray(2 * generator.random_sample(tuple(shape)) - 1, np.float32)
+    _GENERATOR.seed(zlib.crc32(f"{seed}:{name}".encode()))
+    return np.asarray(2 * _GENERATOR.random_sample(tuple(shape)) - 1, np.float32)
 
 
 def synthetic(name, shape, seed=1):

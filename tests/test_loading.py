@@ -254,6 +254,15 @@ print("tensorflow" in sys.modules)"""
     assert python("-c", program).stdout == "False\n"
 
 
+def test_slims_recipe_starts_without_importing_the_compiler(records, small_checkpoint):
+    program = f"""
+import sys, torchslim
+flags = dict(optimizer="adam", max_number_of_steps=1, clone_on_cpu=True)
+torchslim.fit({str(small_checkpoint)!r}, {str(records)!r}, **flags)
+print("torch._dynamo" in sys.modules)"""
+    assert python("-c", program).stdout == "False\n"
+
+
 def test_a_dense_layer_gives_away_an_unusual_size():
     arrays = slim_arrays(create_model("cifarnet", image_size=24))
     assert load(reference.write_v2("cifar.ckpt", arrays)).image_size == 24

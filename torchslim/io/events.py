@@ -33,7 +33,7 @@ class EventWriter:
 
     def image(self, step: int, tag: str, picture: Image.Image) -> None:
         encoded = io.BytesIO()
-        picture.convert("RGB").save(encoded, "PNG")
+        picture.convert("RGB").save(encoded, "PNG", compress_level=1)
         image = {
             "height": picture.height,
             "width": picture.width,
