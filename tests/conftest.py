@@ -34,6 +34,10 @@ def pytest_collection_finish():
     gc.freeze()
 
 
+def pytest_sessionfinish():
+    gc.unfreeze()  # Or Triton would report each of its objects as a leak.
+
+
 def pytest_addoption(parser):
     parser.addoption("--whole-zoo", action="store_true", help="export every net in every format")
 
