@@ -189,6 +189,7 @@ def test_one_optimised_model_serves_any_batch_and_size(name, options):
     exact = model(images).detach()
     with torch.autocast("cpu", torch.bfloat16):  # No further off than PyTorch's own operators.
         ours, theirs = (difference(each(images).detach().float(), exact) for each in (fast, model))
+        assert fast(images).dtype == model(images).dtype
     assert 0 < ours < 2 * theirs
 
 

@@ -39,7 +39,7 @@ def optimize(model: nn.Module) -> nn.Module:
     """Makes a module for inference that gives `model.eval()`'s outputs, faster.
 
     It holds its own copy of the weights, on the same device, and has no gradients, end points or
-    auxiliary head.
+    auxiliary head. On a CPU, its first calls after an install pause to compile kernels.
 
     Args:
         model: A net from `torchslim.load` or `torchslim.create_model`.
@@ -69,10 +69,13 @@ class Optimized(nn.Module):
         """What the net gives for a float NCHW batch."""
         check_batch(self, images)
         try:
-            return self.stages(images)
+            outputs = self.stages(images)
         except RuntimeError:
             check_fit(self, self.stages, Shape(*images.shape[1:]))
             raise
+        if images.is_cpu and outputs.dtype == torch.float32 and torch.is_autocast_enabled("cpu"):
+            return outputs.to(torch.get_autocast_dtype("cpu"))  # The kernels write only float32.
+        return outputs
 
 
 class Stages(Chain):

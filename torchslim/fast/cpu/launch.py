@@ -180,7 +180,7 @@ class _Notice(event.Listener):
 
     def on_start(self, _: Any) -> None:
         if not _Notice.is_given:
-            log.info("Compiling kernels for this processor, which later runs will reuse")
+            log.warning("Compiling kernels for this processor, which later runs will reuse")
         _Notice.is_given = True
 
     def on_end(self, _: Any) -> None:
