@@ -235,6 +235,14 @@ def test_a_product_before_a_mask_is_not_taken_for_a_dropouts_scale():
         torchslim.load_graph(frozen(build))
 
 
+def test_the_optimised_form_keeps_the_modules_type_under_autocast():
+    model = torchslim.load_graph(frozen(lambda x: tf.nn.relu(conv(conv(x, "first")))))
+    with torch.autocast("cpu", torch.bfloat16):
+        ours, theirs = torchslim.optimize(model)(IMAGES), model(IMAGES).detach()
+    assert ours.dtype == theirs.dtype == torch.bfloat16
+    assert difference(ours.float(), theirs.float()) < torch.finfo(torch.bfloat16).eps
+
+
 def test_the_optimised_form_agrees_on_sums_of_every_kind():
     def build(x):
         y = tf.nn.relu(conv(x) + conv(x))

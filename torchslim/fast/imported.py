@@ -74,9 +74,12 @@ class _Summing(FusedConv):
     """A fused convolution that also adds a map which must be broadcast."""
 
     def forward(self, x: Tensor, plus: Tensor | None = None, out: Tensor | None = None) -> Tensor:
-        if plus is None or plus.shape == (len(x), *self.output_shape(Shape(*x.shape[1:]))):
+        fits = plus is None or plus.shape == (len(x), *self.output_shape(Shape(*x.shape[1:])))
+        # The kernels write only float32, and any of a graph's maps may be one of its outputs.
+        if fits and not torch.is_autocast_enabled("cpu"):
             return super().forward(x, plus, out)
-        return self._activated(convolve(x, self.weight, self.bias, self.window, self.groups) + plus)
+        y = convolve(x, self.weight, self.bias, self.window, self.groups)
+        return self._activated(y if plus is None else y + plus)
 
 
 def _window_of(conv: layers.Conv2d) -> Window | None:
